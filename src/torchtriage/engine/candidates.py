@@ -13,6 +13,7 @@ from torchtriage.engine.matching import Match
 from torchtriage.engine.ownership import who_raised
 from torchtriage.engine.quoted_errors import is_only_mentioned
 from torchtriage.engine.rules import Rule, on_unknown
+from torchtriage.engine.untyped import untyped_errors
 from torchtriage.engine.wording import squeeze
 from torchtriage.model.diagnosis import Diagnosis, Standing, Unrecognized
 from torchtriage.model.failure import Failure
@@ -52,7 +53,10 @@ def find_candidates(case: Case, rules: Sequence[Rule]) -> list[Candidate]:
         if error and error.at not in claimed and _completes(candidate, error):
             found.append(candidate)
             claimed.add(error.at)
-    unknown = (each for error in case.log.errors if error.at not in claimed for each in _unknown(case, error))
+    unknown = [each for error in case.log.errors if error.at not in claimed for each in _unknown(case, error)]
+    if all(isinstance(each.diagnosis, Unrecognized) or each.standing == Standing.NOTICE for each in found):
+        guessed = next(filter(None, map(_guesses, untyped_errors(case))), [])
+        unknown += [replace(each, diagnosis=each.diagnosis.hedged(), standing=Standing.FALLBACK) for each in guessed]
     return [*found, *(candidate for candidate in unknown if not is_only_mentioned(candidate.hit))]
 
 
@@ -100,14 +104,16 @@ def _apply(rule: Rule, case: Case) -> Iterator[Candidate]:
         if (key := _variant(full)) in answers:
             diagnosis = answers[key]
         elif len(answers) < _MOST_VARIANTS:
-            diagnosis = answers[key] = _foreign(full) if full.is_foreign else rule.detect(full)
+            diagnosis = answers[key] = _foreign(full, rule) if full.is_foreign else rule.detect(full)
         if diagnosis:
             demoted = hit.is_warning and diagnosis.standing in (Standing.ERROR, Standing.WEAK)
             yield Candidate(diagnosis, hit, Standing.WARNING if demoted else diagnosis.standing)
 
 
-def _foreign(hit: Hit) -> Diagnosis | None:
+def _foreign(hit: Hit, rule: Rule) -> Diagnosis | None:
     """Another framework's failure is still one. Beside PyTorch, such lines are start-up chatter."""
+    if (hit.error or hit.line.text.startswith("ERROR: ")) and (found := rule.detect(hit)) and found.of_any_framework:
+        return found
     if hit.error or hit.is_warning or hit.case.about_torch or hit.case.is_job_log:
         return None
     diagnosis = Unrecognized.certain(hit.evidence().text[:LONGEST_HEADLINE]).ranked(Standing.SIGN)
@@ -135,15 +141,19 @@ def _variant(hit: Hit) -> Hashable:
     return tuple(hit.match.values.items()), hit.frames[-_TELLING_FRAMES:], hit.is_warning, message
 
 
+def _guesses(hit: Hit) -> list[Candidate]:
+    """Return what the detectors of unknown errors make of one."""
+    guesses = filter(None, (detect(hit) for detect in on_unknown.all()))
+    fitting = (guess for guess in guesses if guess.of_any_framework or not hit.is_foreign)
+    return _reconciled([Candidate(guess, hit, guess.standing) for guess in fitting])
+
+
 def _unknown(case: Case, error: Failure) -> list[Candidate]:
     column = max(0, case.log.lines[error.at].text.find(error.type))
     hit = case.hit_at(error.at, column)
     headline = error.message.partition("\n")[0][:LONGEST_HEADLINE]
-    is_import = error.name in ("ImportError", "ModuleNotFoundError")  # packages are packages, whoever's they are
     # Where a paste ends at an `assert`, that line says as much as its exception would.
-    telling = (error.type or error.frames[-1].code.startswith("assert ")) and (not hit.is_foreign or is_import)
-    guesses = filter(None, (detect(hit) for detect in on_unknown.all())) if telling else ()
-    if guessed := _reconciled([Candidate(guess, hit, guess.standing) for guess in guesses]):
+    if (error.type or error.frames[-1].code.startswith("assert ")) and (guessed := _guesses(hit)):
         return guessed
     if not error.type:
         diagnosis = Unrecognized.certain("a traceback ends before its exception", "include the lines that follow it")

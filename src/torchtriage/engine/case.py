@@ -46,7 +46,8 @@ _CHATTER = re.compile(
 )
 _TRAINING = (
     r"(?<![a-z0-9_])(?:epochs?|loss|cuda|gpus?|nccl|batch|train|fine-?tun|checkpoint|num_workers|inference"
-    r"|yolo|mmdet|detectron|fairseq|ultralytics|fastai|lightning)"
+    r"|yolo|mmdet|detectron|fairseq|ultralytics|fastai|lightning|hugging ?face|diffus|comfy|webui|whisper|llm|lora\b"
+    r"|weights|data ?set|pretrained|(?:load|quantiz)\w{0,3} (?:the )?model)|transformer|llama|gpt|tokenizer|safetensors"
 )
 _WARNING = re.compile(r"Warning: |\bWARN(?:ING)?\b(?! ?\] W-)|^\[?W\d{0,4} |\b[IW] tensorflow|\bwarning:|^\[Warning\]")
 _SOURCE_CODE = re.compile(

@@ -96,4 +96,6 @@ def _spoken_lines(timeline: Timeline) -> Iterator[Line]:
     """Yield the lines in which a person speaks. Between its steps, a job may print any text as a sample."""
     opening = (line for line in timeline.lines[: prose.EDGE] if not timeline.steps.until(line))
     closing = (line for line in timeline.ending[: -prose.EDGE - 1 : -1] if not timeline.finishes.after(line))
-    return (line for line in (*opening, *closing) if prose.is_spoken(line))
+    yield from (line for line in (*opening, *closing) if prose.is_spoken(line))
+    if len(timeline.lines) <= NEAR and not timeline.finish:  # an excerpt, of which somebody says something
+        yield from filter(prose.introduces, timeline.lines[:1])

@@ -26,7 +26,7 @@ class Rule:
 _RULES: list[Rule] = []
 
 on_unknown: Detectors[Detector] = Detectors()
-"""Decorates a detector for the exceptions that no wording knows. Of other frameworks', only import errors."""
+"""Decorates a detector for the exceptions that no wording knows."""
 
 
 def on(

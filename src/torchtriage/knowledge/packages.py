@@ -35,6 +35,12 @@ def is_extension(distribution: str) -> bool:
     return re.fullmatch(EXTENSIONS + BUILD_SUFFIX, distribution) is not None
 
 
+def is_compiled(module: str) -> bool:
+    """Return whether a module's name, such as `detectron2._C` or `quant_cuda`, is that of a binary."""
+    last = r"_C|_ext|\w{1,60}_(?:cuda|ext|cpp|kernels?)|amp_C|apex_C|MultiScaleDeformableAttention|cuda_\w{1,40}"
+    return re.fullmatch(f"{last}|_{EXTENSIONS}", module.rpartition(".")[2]) is not None
+
+
 def needs_a_gpu(module: str) -> bool:
     """Return whether a top-level module, such as `triton` or `flash_attn_2_cuda`, works only with a real GPU."""
     return re.fullmatch(_any_of(*_GPU_ONLY_EXTENSIONS, *_CUDA_LIBRARIES) + r"(?:x|_\w+)?", module) is not None

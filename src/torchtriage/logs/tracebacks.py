@@ -26,6 +26,11 @@ _BARE_EXCEPTION = re.compile(rf"[\s`*_]{{0,8}}(?:E\s{{1,8}})?({_TYPE})[\s`*]{{0,
 _ANY_EXCEPTION = re.compile(
     rf"({_MODULE}{{1,8}}(?:[A-Z]\w{{0,60}}|(?:gai)?error|timeout)|[A-Z][a-z]{{1,20}}[A-Z]\w{{1,60}})(?:: (.*))?$"
 )
+# Without a traceback, only its module or its ending tells another exception from a logger's name.
+_FROM_ERRORS = re.compile(
+    rf"({_MODULE}{{1,8}}(?:(?:errors?|exceptions)\.[A-Z]\w{{1,60}}|error|[A-Z]\w{{0,60}}(?:Invalid|NotFound))): (.*)"
+)
+_REPORTED = re.compile(r"Exception Type:\W{1,4}([\w.]{1,200})\W{1,8}Exception Message:[* ]{1,4}(.*)")  # by ComfyUI
 _NOT_RAISED = re.compile(r"\bexcept\b|Warning: |\bWARN(?:ING)?\b|\b(?:INFO|DEBUG)\b|^\s{0,40}(?:#|class |def )")
 _METRIC = re.compile(r"\s{0,8}(?:tensor\()?\d{1,9}\.\d")
 _WRAPPER = re.compile(
@@ -100,6 +105,13 @@ class _StreamParser:
 
     def _take_exception(self, index: int, text: str) -> bool:
         match = None
+        if (
+            "Exception Message" in text
+            and index
+            and (typed := _REPORTED.search(f"{self._lines[index - 1].text} {text}"))
+        ):
+            self._finish(typed[1], typed[2], index)
+            return True
         if "Error" in text or "Exception" in text or "StopIteration" in text or "KeyboardInterrupt" in text:
             match = _EXCEPTION.search(text[:2000])
             expected = self._open is not None and not text[: match.start() if match else 0].strip(" \t`*_E")
@@ -109,7 +121,7 @@ class _StreamParser:
                 match = _BARE_EXCEPTION.match(text)
         if not match and self._open and self._open.frames and index - self._open.last < 3:
             match = _ANY_EXCEPTION.match(text)
-        if not match:
+        if not (match := match or _FROM_ERRORS.match(text)):
             return False
         self._finish(match[1], _unwrapped(text[match.start(2) :]) if match[2] else "", index)
         return True

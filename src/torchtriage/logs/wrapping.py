@@ -80,6 +80,7 @@ def _breaks(lines: Sequence[str], paragraph: Sequence[int], width: int) -> Itera
             and not (len(following) > _OPENING and _opening(following) in openings)
             and not _NEW_LINE.match(following)
             and not (reach >= width and _ends_a_quotation(text) and following[:1].isalpha())  # a space would follow
+            and not (reach >= width and _opens_a_quotation(text, following))  # and one would come before
             and not _share_a_prefix(text, following)
             and not (_WHOLE_FRAME.search(text) and not re.fullmatch(r"[\w>]*|\d*,.*", following))  # its code
         ):
@@ -91,6 +92,10 @@ def _breaks(lines: Sequence[str], paragraph: Sequence[int], width: int) -> Itera
 
 def _ends_a_quotation(text: str) -> bool:
     return text.endswith("'") and text.count("'") % 2 == 0
+
+
+def _opens_a_quotation(text: str, following: str) -> bool:
+    return text[-2:].isalpha() and text.count("'") % 2 == 0 and bool(re.match(r"'\w{2}", following))
 
 
 def _look_wrapped(lines: Sequence[str], breaks: dict[int, str], one_may_do: bool) -> bool:

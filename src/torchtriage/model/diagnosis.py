@@ -41,6 +41,8 @@ class Diagnosis:
     """The causes that give way to this one, where detectors find both in the same error."""
     reported_by_others: ClassVar[bool] = False
     """Whether the rank that fails first is, as a rule, not the one at fault. The message names that one."""
+    of_any_framework: ClassVar[bool] = False
+    """Whether it is also the answer where TensorFlow, ONNX Runtime or the like raised the error."""
     setting: ClassVar[str] = ""
     """For a cause whose fixes edit code: what to change instead, if the failing line is somebody else's."""
 

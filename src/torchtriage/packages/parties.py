@@ -34,6 +34,7 @@ _USUAL_ALIASES = {
     "nn": "torch", "F": "torch", "optim": "torch", "gr": "gradio", "pd": "pandas", "A": "albumentations",
     "nx": "networkx", "sns": "seaborn", "st": "streamlit", "sv": "supervision",
 }  # fmt: skip
+_IN_A_CLONE = r"(?i)(?:^|/)(\w{4})[\w.-]*/(?:src/)?(?=\1)(\w+)/"
 _LIKE_A_TYPO = 0.8  # difflib's ratio for one wrong letter in five
 _MOST_FILES = 8  # of the program, from the failing line outwards
 
@@ -71,7 +72,7 @@ class Parties:
 
     def __init__(self, environment: Environment | None, log: Log, failure: Failure, stated: str = "") -> None:
         self.environment, self.failure, self._stated, self._stack = environment, failure, stated, log.facts.stack
-        self.installed = self.environment and Installed(self.environment)
+        self.installed = Installed(environment) if environment else None
         self._paths = [frame.path for error in (failure, *log.errors[:_MOST_FILES]) for frame in error.frames[::-1]]
         self._paths += re.findall(r"\((\S[^()]{0,400}-packages/)", re.sub(r"\\+", "/", failure.message))
         in_a_cell = any(re.match(r"<ipython|Cell In|Input In|.*/ipykernel_", path) for path in self._paths)
@@ -99,8 +100,13 @@ class Parties:
 
     def owner(self, frame: Frame | None) -> Package | None:
         """Return the package that a frame is in, or None for the program's own code."""
-        module = frame and frame.package != "python" and module_of(frame)
+        module = frame and frame.package != "python" and (module_of(frame) or self._cloned(frame))
         return self.package(module) if module else None
+
+    def _cloned(self, frame: Frame) -> str | None:
+        """Return the library of whose clone a frame in a log is part, as in "mmdetection/mmdet/apis/train.py"."""
+        inside = None if self.environment else re.search(_IN_A_CLONE, frame.path)
+        return inside[2] if inside and (ecosystem.distributions_of(inside[2]) or ecosystem.special(inside[2])) else None
 
     def definitions(self, tail: str, frame: Frame | None) -> Iterator[tuple[Package, str]]:
         """Yield the full names that the history has for "Trainer" or "Trainer.train", the likeliest first."""

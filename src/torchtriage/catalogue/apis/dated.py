@@ -55,7 +55,8 @@ class ApiDeprecated(Diagnosis, id="api-deprecated"):
 def removed_api(hit: Hit, message: str, replacement: str | None) -> Diagnosis:
     library = hit.user_frame and hit.user_frame.package
     update = f"upgrade {library}, whose code this is" if library else commands.check(hit, "find what else has aged")
-    return ApiRemoved.replaced(message, replacement).advising(update).explaining(text=IMPORT_ERRORS)
+    older = None if library else "or use the older PyTorch that the project names"
+    return ApiRemoved.replaced(message, replacement).advising(update, older).explaining(text=IMPORT_ERRORS)
 
 
 def _upgrade(case: Case, version: str | None = None, package: str = "torch") -> Advice:
@@ -87,8 +88,16 @@ def missing_name(hit: Hit) -> Diagnosis | None:
     if not _OURS.match(module) or "partially initialized" in hit.message:
         return None
     api = dated(f"{module}.{name}" if name else module)
+    if api and name and hit["module"] and not api.name.endswith(name):
+        api = None  # that is the date of a module which is there
     if api is None and name and module.partition(".")[0] == "torch" and hit.case.torch_before("1.0"):
         return _before_the_table(hit.case, f"`{module}.{name}`")  # it knows only some of what came before 1.0
+    is_own = hit.user_frame and not hit.user_frame.package and hit.error and hit.error.name == "ImportError"
+    is_own = is_own and hit.user_frame == hit.frames[-1]
+    if api is None and is_own and name.startswith("_") and module.count(".") > 1:
+        message = f"`{module}.{name}` is private, and the installed PyTorch does not have it"
+        advice = "use the older PyTorch that the project names, or replace this with the public API"
+        return ApiRemoved.likely(message, advice)
     return _dated(hit, api)
 
 
@@ -155,9 +164,13 @@ def _dated(hit: Hit, api: DatedApi | None) -> Diagnosis | None:
 
 @on(
     "{requires torch|requires pytorch|require torch|needs torch}{...12}>={needed:word}",
+    "is not available in this version of {py|}torch",
+    "Please {upgrade|update} {your |to a newer |}{py|}torch{ version| to|.}",
     "upgrade torch to at least v{needed:word}",
     "requires PyTorch {needed:word} or {higher|later|newer|above}",
     "PyTorch >= {needed:word} is required",
+    "are not met. Please install torch>={needed:word}",
+    "infer_schema(func): Parameter {...60} has unsupported type {list[|torch.Tensor. }",
     "PyTorch {needed:word} or {higher|later|newer|above} is required",
     "Python {...8} not yet supported for torch.compile",
     "Dynamo is not supported on Python",

@@ -67,6 +67,9 @@ def names_data_parallel(hit: Hit) -> bool:
 
 
 def under_data_parallel(hit: Hit) -> bool:
-    """Return whether DataParallel is named, or the report speaks of several GPUs and not of a process for each."""
-    distributed = hit.line.rank is not None or hit.case.mentions(r"Distributed|\bDDP|device_map")
+    """Return whether DataParallel is named, or the report speaks of several GPUs.
+
+    A process for each GPU is something else, and so is a model of billions of parameters, which is split among them.
+    """
+    distributed = hit.line.rank is not None or hit.case.mentions(r"Distributed|\bDDP|device_map|\b\d{1,3}B\b")
     return names_data_parallel(hit) or bool(hit.case.reported(_SEVERAL_GPUS) and not distributed)

@@ -59,6 +59,8 @@ class CheckpointCorrupt(Diagnosis, id="checkpoint-corrupt"):
     Fix: Check the file's size and first bytes, and fetch it again.
     """
 
+    of_any_framework = True
+
 
 class CheckpointNewerFormat(Diagnosis, id="checkpoint-newer-format"):
     """The file comes from a later PyTorch.
@@ -112,6 +114,11 @@ def _not_a_checkpoint(first_byte: str) -> Diagnosis:
     )
 
 
+@on("cloned a repository without having git-lfs installed")
+def lfs_pointer(hit: Hit) -> Diagnosis:
+    return _not_a_checkpoint("v")
+
+
 @on("filename 'storages' not found")
 def tar_archive(hit: Hit) -> Diagnosis:
     return CheckpointCorrupt.likely("the file is a tar archive, not a checkpoint", "unpack it first")
@@ -157,6 +164,7 @@ def damaged_if_loading(hit: Hit) -> Diagnosis | None:
     "Unable to load weights from {pytorch|} checkpoint file",
     "INVALID_PROTOBUF : Load model from",
     "could not parse ModelProto from",
+    "Internal: unk is not defined",
     "model_proto->ParseFromArray(serialized.data()",
     "has been downloaded but the SHA256 checksum does not",
     "Consistency check failed: file should be of size",

@@ -43,7 +43,8 @@ def class_has_moved(hit: Hit) -> Diagnosis | None:
     return CheckpointPickledModel.certain(
         f"the file holds pickled objects, and `{hit['name']}` is not where it was when they were saved",
         f"install the version of {top} that saved the file: upgrade it for a newer model" if is_a_packages else None,
-        f"make `{hit['name']}` importable under that name, load the file once, and save `model.state_dict()` instead",
+        f"make `{hit['name']}` importable under that name (use the version of the code that saved it), load the "
+        "file once, and save `model.state_dict()` instead",
     ).explaining(ApiRemoved, TorchTooOld)
 
 

@@ -3,6 +3,7 @@
 import re
 from itertools import islice
 
+from torchtriage.catalogue.packages.mismatch import PackageVersionMismatch
 from torchtriage.catalogue.values.shapes import BROADCAST, IN_PLACE_BROADCAST, ShapeMismatch
 from torchtriage.engine.case import LONGEST_HEADLINE, Hit
 from torchtriage.engine.rules import on, on_unknown
@@ -12,6 +13,7 @@ _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 _CLIPPED_NAMES = {name[cut:] for name in ("weight", "running_mean", "running_var") for cut in (1, 2, 3)}
 _CHECKPOINT_ENTRIES = {"state_dict", "model", "optimizer", "epoch", "model_state_dict"}
 _RESIZED = r"(?s)size mismatch for ([\w.]{1,200}?):.{0,40}?(\[[\d, ]{0,60}\]).{0,80}?(\[[\d, ]{0,60}\])"
+_RESIZE_FIRST = "if tokens were added to the vocabulary, call `resize_token_embeddings` before loading"
 _MOST_HEADINGS = 5  # a report repeats its error a few times, and a job's ranks all repeat the same
 _REACH = 200  # lines: lists that a paste has wrapped, or the way from a title to its traceback
 _LIST_LENGTH = 6000  # characters: a hundred keys are enough to compare two lists
@@ -56,6 +58,9 @@ _DOES_NOT_FIT = (
     "consider adding `ignore_mismatched_sizes=True`",
     "size mismatch for {key:word}: copying",
     "'ignore_mismatched_sizes' to `False`",
+    "Following weights were not initialized from checkpoint",
+    "Invalid LoRA checkpoint",
+    "required but not present in model",
 )
 
 
@@ -68,6 +73,17 @@ def other_layers(hit: Hit) -> Diagnosis:
             "the file is a whole training checkpoint, and the weights are one entry in it",
             f"load `checkpoint[{inner!r}]`",
         )
+    if not resized and (odd := missing + unexpected) and all(key.endswith("embeddings.position_ids") for key in odd):
+        return PackageVersionMismatch.likely(
+            "transformers stopped saving `position_ids` in 4.31, and the checkpoint is from the other side of that",
+            "pass `strict=False`: this buffer holds no weights",
+            f"or install transformers{'>=' if missing else '<'}4.31",
+        )
+    if "parameter group" in hit.message:
+        return CheckpointModelMismatch.certain(
+            "the optimizer's state was saved for other parameters than this one has",
+            "freeze and group the parameters as they were when it was saved, or resume with the weights alone",
+        )
     what = "the checkpoint's layers are not this model's"
     if resized:
         what = f"`{resized[1]}` is {resized[2]} in the checkpoint and {resized[3]} in the model"
@@ -75,7 +91,8 @@ def other_layers(hit: Hit) -> Diagnosis:
         what += f": `{(missing or unexpected)[0]}` is only in the {'model' if missing else 'checkpoint'}"
     diagnosis = CheckpointModelMismatch.certain(
         what,
-        "build the model with the configuration that it was saved with; to change a layer on purpose, "
+        _RESIZE_FIRST if resized and re.search(r"embed_tokens|lm_head|word_embeddings|wte", resized[1]) else None,
+        "build the same model, with the architecture that it was saved with; to change a layer on purpose, "
         "delete its keys from the checkpoint and pass `strict=False`",
     )
     return diagnosis if resized or (missing and unexpected) else diagnosis.hedged()
@@ -113,6 +130,12 @@ def weights_taken_for_a_model(hit: Hit) -> Diagnosis | None:
     ).ranked(Standing.WEAK)
 
 
+@on("Trying to restore {optimizer|training|learning rate scheduler} state but checkpoint contains only the model")
+def weights_alone(hit: Hit) -> Diagnosis:
+    advice = "load it with `load_from_checkpoint`, and start a new run, rather than resume with `ckpt_path`"
+    return CheckpointModelMismatch.certain("the checkpoint holds only weights, and no optimizer state", advice)
+
+
 @on("PytorchStreamReader failed locating file constants.pkl")
 def not_torchscript(hit: Hit) -> Diagnosis:
     return CheckpointModelMismatch.certain(
@@ -125,6 +148,11 @@ def not_torchscript(hit: Hit) -> Diagnosis:
 def entry_missing(hit: Hit) -> Diagnosis | None:
     key = hit.error.message.partition("\n")[0].strip("'\" ") if hit.error and hit.error.name == "KeyError" else ""
     looked_up = re.search(r"(?i)(?:torch\.load\(.{0,200}\)|(?:ckpt|checkpoint|state_dict)\w{0,20}|\bsd)\[", hit.code)
+    if key and hit.within(r":_?load_(?:weights|pretrained)\w*: .{0,80}param", 1):
+        return CheckpointModelMismatch.likely(
+            f"the checkpoint has weights for `{key[:LONGEST_HEADLINE]}`, which this model lacks",
+            "load it with the model, and the quantization, that saved it; merge a LoRA adapter first",
+        ).ranked(Standing.WEAK)
     if not key or not (looked_up or key.endswith("state_dict")):
         return None
     return CheckpointModelMismatch.likely(
@@ -162,8 +190,9 @@ def _differing_prefix(missing: list[str], unexpected: list[str], hit: Hit) -> st
             if not bare and wrapped[0].startswith(prefix) and _other_list_was_cut(hit, missing):
                 return prefix
     for longer, shorter in ((unexpected, missing), (missing, unexpected)):
-        if longer and shorter and longer[0].endswith(f".{shorter[0]}"):
-            prefix = longer[0].removesuffix(shorter[0])
+        same = next((key for key in shorter if longer and longer[0].endswith(f".{key}")), None)
+        if same:
+            prefix = longer[0].removesuffix(same)
             if all(key.startswith(prefix) for key in longer[:3]):
                 return prefix
     return None

@@ -26,6 +26,7 @@ _TAKES_INDICES = r"nll_loss|cross_entropy|NLLLoss|embedding|index|indices|gather
 _TAKES_FLOATS = r"binary_cross_entropy|mse_loss|l1_loss|huber_loss|kl_div"
 _TO_INT64 = "class labels and indices must be int64: call `.long()` on them"
 _CONTRAST = r"(?i)\b(?:expect\w*|must|should|requires?)\b.{0,200}\b(?:but|got|found)\b|mismatch|not match|the same"
+_DEMANDS_A_DTYPE = r"(?:must|should) (?:\w+ ){0,4}(?:same )?dtype\b|Supported dtypes: \[torch"
 _MESSAGE_START = 400  # characters. Later dtypes are those of overloads or of general advice
 
 
@@ -96,7 +97,9 @@ def dtypes_in(message: str) -> list[str]:
 def wrong_dtype(hit: Hit) -> Diagnosis:
     names = dtypes_in(hit.message)
     advice = "convert one of them, as in `x.to(weight.dtype)`"
-    if hit.within(_TAKES_FLOATS, 3) or re.search(r"Found dtype (?:Long|Int|Bool|Byte)", hit.message):
+    if re.search(r"numpy\.(?:str|object)_|dimensions 'str'", hit.message):
+        advice = "encode the strings or objects as numeric values first"
+    elif hit.within(_TAKES_FLOATS, 3) or re.search(r"Found dtype (?:Long|Int|Bool|Byte)", hit.message):
         advice = "the loss takes a target of the prediction's dtype: call `.float()` on the target"
     elif re.search(r"(?i)desired output type (?:long|int|__int|byte|bool)", hit.message):
         advice = "an in-place result keeps its integer dtype: make the other operands integers (`.long()`, `int(x)`)"
@@ -124,7 +127,8 @@ def contrast_in(hit: Hit) -> str:
 
 @on_unknown
 def contrasted_dtypes(hit: Hit) -> Diagnosis | None:
-    return wrong_dtype(hit).hedged().ranked(Standing.WEAK) if len(dtypes_in(contrast_in(hit))) > 1 else None
+    says_so = hit.error and re.search(_DEMANDS_A_DTYPE, hit.error.message[:_MESSAGE_START]) and hit.case.about_training
+    return wrong_dtype(hit).hedged().ranked(Standing.WEAK) if says_so or len(dtypes_in(contrast_in(hit))) > 1 else None
 
 
 @on(
@@ -166,14 +170,22 @@ def _no_cpu_kernel(hit: Hit, op: str, dtype: str) -> Diagnosis:
     "Output channels > 65536 not supported at the MPS device",
     "MPSGraphUtilities.mm{...200}are not broadcast compatible",
     "Adaptive pool MPS: input sizes must be divisible",
+    "total bytes of NDArray > 2**32",
+    "does not support tensor dims larger than INT_MAX",
 )
 def mps_gap(hit: Hit) -> Diagnosis:
     if "float64" in hit.message:
-        return OpUnsupportedOnDevice.certain("Apple's MPS has no float64", "call `.float()` before `.to('mps')`")
+        return OpUnsupportedOnDevice.certain(
+            "Apple's MPS has no float64", "convert to float32, with `.float()`, before `.to('mps')`"
+        )
+    if re.search("NDArray|INT_MAX", hit.message):
+        advice = "use a smaller input or tiles, or run this on the CPU"
+        return OpUnsupportedOnDevice.certain("Apple's MPS backend does not take a tensor this large", advice)
     missing = f"`{hit['op']}`" if hit["op"] else "this operation or dtype"
     return OpUnsupportedOnDevice.certain(
         f"Apple's MPS backend lacks {missing}",
         "upgrade PyTorch, or let missing operations run on the CPU with `PYTORCH_ENABLE_MPS_FALLBACK=1`",
+        "for a dtype, use float16 or float32 weights instead" if re.search("dtype|BFloat", hit.message) else None,
     )
 
 
@@ -189,7 +201,8 @@ def no_kernel_for_backend(hit: Hit) -> Diagnosis | None:
         )
     return OpUnsupportedOnDevice.certain(
         f"`{op}` has no kernel for the {backend} backend",
-        "convert the tensor (to dense, to float, or to another device) before this operation",
+        "run it on a GPU: only that has a kernel" if backend == "CPU" and not op.startswith("aten::") else None,
+        "convert the tensor (to dense, to float, or to another device such as the CPU) before this operation",
     )
 
 

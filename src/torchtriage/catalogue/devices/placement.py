@@ -47,6 +47,9 @@ DIFFERENT_DEVICES = (
     "expected CPU tensor (got CUDA tensor)",
     "expected CUDA tensor (got CPU tensor)",
     "Cannot generate a cpu tensor from a generator of type cuda",
+    "to a graph on device {cpu|cuda}",
+    "Encountered different devices in metric calculation",
+    "precision on a different device than the one you're training on",
 )
 _DEVICE = re.compile(r"(?<![\w/.-])(?:cuda|cpu|mps|meta|xpu|xla)(?::\d{1,3})?(?![\w/-])")
 _TENSOR_TYPE = re.compile(r"torch\.(cuda\.|)\w{1,12}Tensor|(CUDA|CPU|MPS)\w{1,12}(?:Type|Tensor)")
@@ -95,6 +98,14 @@ def where_each_is(hit: Hit) -> str:
 
 def _mismatch(hit: Hit, ending: str = "") -> Diagnosis:
     advice = "move both to one device: assign the result of `.to(device)`, and create tensors with `device=x.device`"
+    if "generator" in hit.message:
+        advice = "make the generator on the device of the tensors: `torch.Generator(device=x.device)`"
+    if "Placeholder" in hit.message:
+        ending = ": one of them is not on the MPS device"
+    elif sum(device.startswith("cuda:") for device in devices_in(hit.message)) > 1:
+        advice += (
+            "; with several processes, each uses only the GPU of its local rank, and DDP is safer than DataParallel"
+        )
     if hit.within(r"torch/optim/"):
         advice = "move the model to its device before you build the optimizer and load its state"
     trial = commands.reproduce(hit, "name the tensor and where it was made")

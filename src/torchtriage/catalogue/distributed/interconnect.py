@@ -9,6 +9,9 @@ from torchtriage.model.report import Fix
 
 NCCL_SYSTEM_ERROR = ("ncclSystemError", "unhandled system error", "NCCL error in{...160}system error")
 DEBUG_NCCL = "run again with `NCCL_DEBUG=INFO`: the first line with WARN names the call that failed"
+_REACH_THE_MASTER = (
+    "set `MASTER_ADDR` to an address of rank 0's node that the others can reach, and open `MASTER_PORT` there"
+)
 _NAME_THE_INTERFACE = (
     "name the interface that joins the nodes: `NCCL_SOCKET_IFNAME=eth0` (for Gloo, `GLOO_SOCKET_IFNAME`)"
 )
@@ -160,7 +163,7 @@ def unreachable_master(hit: Hit) -> Diagnosis | None:
     if said := hit.case.logged(r"\[c10d\].{0,300}(No route to host|Network is unreachable|Name or service not known)"):
         return InterconnectFailure.likely(
             f"this rank cannot reach the rendezvous address: {said[1].lower()}",
-            "set `MASTER_ADDR` to an address of rank 0's node that the others can reach, and open `MASTER_PORT` there",
+            _REACH_THE_MASTER,
             _share_the_network(hit.case),
         ).ranked(Standing.FALLBACK)
     return Unrecognized.undecided(
@@ -168,6 +171,23 @@ def unreachable_master(hit: Hit) -> Diagnosis | None:
         "check that rank 0 is running, and that this node can open `MASTER_ADDR:MASTER_PORT`",
         InterconnectFailure.possibly("the address, the interface or a firewall may be wrong"),
     ).ranked(Standing.FALLBACK)
+
+
+@on("was not reachable via ssh")
+def host_unreachable(hit: Hit) -> Diagnosis:
+    advice = "set up SSH without a password to each host; on one node, remove the hostfile"
+    return InterconnectFailure.certain("the launcher cannot reach a host of its hostfile", advice)
+
+
+@on("RuntimeError: {Connection timed out|Network is unreachable|Name or service not known}")
+def store_unreachable(hit: Hit) -> Diagnosis | None:
+    """Older releases pass the system's words on, from a client that could not open its connection."""
+    if not hit.within(r"distributed/rendezvous\.py|TCPStore\(", 1):
+        return None
+    message = "this rank cannot reach the rendezvous address"
+    return InterconnectFailure.likely(message, _REACH_THE_MASTER, _share_the_network(hit.case)).ranked(
+        Standing.FALLBACK
+    )
 
 
 @on(

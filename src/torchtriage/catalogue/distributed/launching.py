@@ -6,6 +6,7 @@ from torchtriage.catalogue.distributed.interconnect import DEBUG_NCCL, Interconn
 from torchtriage.engine import commands
 from torchtriage.engine.case import Hit
 from torchtriage.engine.rules import on
+from torchtriage.engine.wording import LinePattern
 from torchtriage.model.diagnosis import Diagnosis, Standing
 from torchtriage.model.report import Confidence, Fix
 
@@ -19,6 +20,7 @@ _IN_USE = (
     "Tried to launch distributed communication on port",
 )
 _OTHER_REASON_NOT_TO_LISTEN = r"server socket .{0,200}(?:Permission denied|EACCES|not supported)"
+_LAUNCHERS_VARIABLE = r"KeyError: \W?(?:(?:LOCAL_|NODE_)?(?:RANK|WORLD_SIZE)|(?:MASTER|OMPI_COMM|SLURM)_[A-Z_]{2,30})\b"
 _USE_GLOO = "pass `backend='gloo'` to `init_process_group`"
 
 
@@ -96,7 +98,7 @@ def port_in_use(hit: Hit) -> Diagnosis | None:
     return PortInUse.certain(
         f"the rendezvous port{f' {number[1]}' if number else ''} is taken by another process",
         commands.torchrun(hit, "on one machine, let torchrun choose a free port", "--standalone"),
-        "otherwise pass another `--master-port`, or end what is left of the earlier job",
+        "otherwise pass another port (`--master-port`, `--main_process_port`), or end what is left of the earlier job",
     )
 
 
@@ -106,7 +108,7 @@ def _use_a_launcher(hit: Hit) -> Fix | None:
 
 @on(
     "environment variable {name:word} expected, but not set",
-    "KeyError: '{RANK|LOCAL_RANK|WORLD_SIZE|MASTER_ADDR|MASTER_PORT|OMPI_COMM_WORLD_RANK|OMPI_COMM_WORLD_LOCAL_RANK}'",
+    LinePattern("KeyError: ", _LAUNCHERS_VARIABLE),
 )
 def launcher_variable_unset(hit: Hit) -> Diagnosis:
     if "LOCAL_RANK" in hit.message and hit.case.logged(r"-m torch\.distributed\.launch(?!.*use[-_]env)"):
@@ -115,7 +117,16 @@ def launcher_variable_unset(hit: Hit) -> Diagnosis:
             "start it with `torchrun`, or add `--use_env`",
         )
     message = "the script reads variables that only a launcher sets"
+    if re.search("SLURM_|OMPI_|MASTER_HOST", hit.message):
+        advice = "start it through the launcher that the project names, such as `srun` or `mpirun`"
+        return ProcessGroupNotInitialized.certain(message, advice)
     return ProcessGroupNotInitialized.certain(message, _use_a_launcher(hit))
+
+
+@on("Please use `FORCE_TORCHRUN=1` to launch", "Please launch distributed training with")
+def launcher_demanded(hit: Hit) -> Diagnosis:
+    message = "this setup needs several processes, and the job was started without a launcher"
+    return ProcessGroupNotInitialized.certain(message, "start it with `torchrun`, or set `FORCE_TORCHRUN=1`")
 
 
 @on(
@@ -143,6 +154,14 @@ def rank_argument(hit: Hit) -> Diagnosis:
     renamed = "local-rank" in hit.message
     command = commands.check(hit, "find the declaration") if renamed else None
     return LauncherArgumentMismatch.of_parser(renamed=renamed).advising(command)
+
+
+@on("in Lightning, but the number of {tasks per node|nodes} configured in SLURM")
+def tasks_and_devices(hit: Hit) -> Diagnosis:
+    message = "Slurm starts another number of processes than the Trainer expects"
+    return LauncherArgumentMismatch.certain(
+        message, "make `--ntasks-per-node` equal `devices`, and `--nodes` `num_nodes`"
+    )
 
 
 def _on_this_system(hit: Hit) -> str:

@@ -11,7 +11,9 @@ from torchtriage.model.diagnosis import Diagnosis, Standing
 
 _SHARDED = r"zero[-_ ]?(?:stage[-_ ]?)?3|stage[-_ ]?3|deepspeed|fsdp|fully_?shard"
 _SHARDING_CODE = r"deepspeed/runtime/(?:zero/|config|engine)|torch/distributed/(?:_composable/)?(?:fsdp|_?tensor)/"
-_REFUSAL = r"(?i)(?:not|n't) (?:yet |currently )?(?:support|compatible|allowed|possible)|incompatible|only|must|cannot"
+_REFUSAL = (
+    r"(?i)(?:not|n't) (?:yet |currently )?(?:support|compatible|allowed|possible)|incompatible|only|must|can(?:no|')t"
+)
 _REFUSING_TYPES = ("AssertionError", "ValueError", "NotImplementedError", "ZeRORuntimeException")
 
 
@@ -39,6 +41,8 @@ class ShardingMisuse(Diagnosis, id="sharding-misuse"):
     "out of bounds for storage of size 0",
     "non-zero number of elements, but its data is not allocated yet",
     "'status': '{NOT_AVAILABLE|INFLIGHT}'",
+    "recomputed metadata: {...2}'shape': torch.Size([0])",
+    "Fan in and fan out can not be computed for tensor with fewer than 2",
 )
 def read_while_sharded(hit: Hit) -> Diagnosis | None:
     # Nothing else leaves an embedding without its two dimensions, or a checkpoint with empty tensors.
@@ -166,10 +170,12 @@ def refused(hit: Hit) -> Diagnosis | None:
         return None
     text = error.message[:400]
     raised_there = hit.within(_SHARDING_CODE, 1) and re.match(r"assert |raise |$", hit.frames[-1].code)
-    says_so = re.search(r"(?i)ZeRO\W{0,2}(?:[123]|stage)|DeepSpeed|FSDP|DTensor", text) and re.search(_REFUSAL, text)
-    if not (raised_there or says_so) or re.search(r"(?i)version|install|>=|CUDA|NCCL|compil", text):
+    says_so = re.search(r"(?i)ZeRO\W{0,2}(?:[123]|stage)|DeepSpeed|FSDP|\bDTensor", text) and re.search(_REFUSAL, text)
+    if not (raised_there or says_so) or re.search(r"(?i:version|install|compil)|>=|CUDA|NCCL", text):
         return None
     if "dtype" in f"{text} {hit.frames[-1].code if hit.frames else ''}" and not says_so:
         return mixed_dtypes(hit).hedged().ranked(Standing.WEAK)
     advice = "change that setting in the DeepSpeed or FSDP config, or shard less: ZeRO-2 or DDP"
+    if re.search(r"(?i)distributed (?:training|launch)|torchrun", text):
+        advice = "start the job with a distributed launcher: `torchrun`, `accelerate launch` or `deepspeed`"
     return _refused(hit, advice).hedged().ranked(Standing.WEAK)

@@ -13,18 +13,30 @@ _SAYS_EMPTY = r"""(?xi)
       \ (?:or\ \w{1,12}\ )?(?:were\ |was\ )?(?:found|in\b|loaded|available)
     | \b(?:found|contains)\ (?:no|0)\ (?:valid\ )?(?:image|sample|file|data)
     | \b(?:data\ ?(?:set|loader)|(?:train|val)\w{0,8}\ set)\b.{0,80}\b(?:is|be)\ (?:empty|too\ small)
-    | \bempty\ data\ ?(?:set|loader) | 数据集(?:过小|为空)
+    | \b(?:empty|too\ small)\ data\ ?(?:set|loader) | 数据集(?:过小|为空)
 """
 _SAYS_UNREADABLE = r"""(?xi)
-      (?:fail(?:ed)?\ to|unable\ to|can(?:no|')t|could\ ?n[o']t|error)\ (?:read|load|decod|open)\w{0,3}
+      (?:fail(?:ed)?\ to|unable\ to|can(?:no|')t|could\ ?n[o']t|error)\ (?:read|load|decod|open|fetch)\w{0,3}
       \ (?:the\ )?(?:(?:image|audio|video)\b(?!\ (?:proc|enc|ext|model))|\S{1,300}\.(?:jpe?g|png|wav|mp[34]|avi)\b)
 """
-_DECODERS_ERRORS = ("JSONDecodeError", "BadZipFile", "UnpicklingError", "EOFError", "ParseError", "ParserError")
+_DECODERS_ERRORS = (
+    "JSONDecodeError",
+    "BadZipFile",
+    "UnpicklingError",
+    "EOFError",
+    "ParseError",
+    "ParserError",
+    "ReadError",
+)
 # What NumPy, torch and Python say of an empty collection.
 _OF_NOTHING = r"need at least one array|non-empty (?:list of )?Tensor|empty (?:sequence|range)|No objects to concat"
 _COUNTED = (
     r"(?i)[/%] ?(?:float\()?(?:len\([\w.]{0,40}(?:loader|data|_dl|paths|files)|[\w.]{0,40}(?:per_epoch|num_batches))"
 )
+_READS_DATA = (
+    r"(?i)(?:dataset[^:]{0,80}|(?:data|preprocess|provider)\w{0,20}\.py):\w{0,20}(?:init|load|serial|preprocess)"
+)
+_OF_A_LOOP = r"'(?:batch|batch_idx|i_batch|step|data_i|it|iteration)'"  # what only a loop's first turn would have set
 _LOG_THE_FILE = "print the path in `__getitem__` with `num_workers=0` to find the file, then replace or remove it"
 
 
@@ -61,6 +73,7 @@ class DataUnreadable(Diagnosis, id="data-unreadable"):
     "There seems {not to be|to be not} a single sample in your epoch_iterator",
     "the resulting train set will be empty",
     "No samples found in dataset; perhaps you have fewer shards",
+    "Make sure that your dataset has enough samples to at least yield",
     "Please pass `features` or at least one example when writing data",
     "`Dataloader` returned 0 length",
     "Total length of `{...30}` across ranks is zero",
@@ -91,7 +104,7 @@ def no_samples(hit: Hit) -> Diagnosis | None:
         advice,
         "check the data path (a relative one starts at the working directory), the folders' layout, the file "
         "extensions, the annotations or split list, and that the preprocessing has run",
-        "with few samples, lower the batch size or turn `drop_last` off",
+        "with too few samples, lower the batch size, use fewer GPUs, or turn `drop_last` off",
     ).explaining(PathMissing, text="division|empty|range|StopIteration|generating the dataset|NoneType")
     return diagnosis if hit.error else diagnosis.ranked(Standing.WARNING)
 
@@ -104,16 +117,17 @@ def nothing_loaded(hit: Hit) -> Diagnosis | None:
         return None
     text = error.message[:400]
     tripped = (
-        (re.search(_OF_NOTHING, text) and hit.within(r"(?i)dataset[^:]{0,80}:\w{0,20}(?:init|load|serial)", 4))
+        (re.search(_OF_NOTHING, text) and hit.within(_READS_DATA, 4))
         or (
             error.name == "ZeroDivisionError"
-            and (re.search(_COUNTED, hit.code) or hit.within(r":__getitem__: .{0,200}%", 1))
+            and (re.search(_COUNTED, hit.code) or hit.within(rf"{_READS_DATA}|:__getitem__: .{{0,200}}%", 1))
         )
         or (
             error.name == "AssertionError"
             and re.match(r"assert len\(\S{0,40}(?:data|im|file)\S{0,40}\) ?(?:>|!=) ?0", hit.code)
         )
-        or (error.name == "UnboundLocalError" and re.search(r"'(?:batch|batch_idx|i_batch)'", text))  # a loop's own
+        or (error.name == "UnboundLocalError" and re.search(_OF_A_LOOP, text))
+        or hit.within(r"data/distributed\.py:__iter__: assert len\(indices\)", 1)  # it cannot pad so few for the ranks
         or (error.name == "StopIteration" and re.search(r"next\(iter\(.{0,80}(?:load|dl)", hit.code))
     )
     diagnosis = no_samples(hit) if tripped or re.search(_SAYS_EMPTY, text) else None
@@ -159,9 +173,9 @@ def undecodable(hit: Hit) -> Diagnosis | None:
 def not_read(hit: Hit) -> Diagnosis | None:
     """A project says so in its own words, or a decoder fails under its data code."""
     error = hit.error
-    if not error or re.search(r"(?i)no such file|not (?:found|exist)|install|ffmpeg", error.message[:400]):
+    if not error or re.search(r"(?i)no such file|not (?:found|exist)|System error|install|ffmpeg", error.message[:400]):
         return None
-    in_a_dataset = error.name in _DECODERS_ERRORS and hit.within(r"(?i)dataset|:__getitem__", 5)
+    in_a_dataset = error.name in _DECODERS_ERRORS and hit.within(r"(?i)dataset|:__getitem__", 8)
     decoding = in_a_dataset or error.name in ("LibsndfileError", "CouldntDecodeError", "UnidentifiedImageError")
     in_librosa = error.name == "NoBackendError"
     diagnosis = undecodable(hit) if decoding or in_librosa or re.search(_SAYS_UNREADABLE, error.message[:400]) else None

@@ -17,9 +17,12 @@ _NO_SUCH_REPOSITORY = (
     "doesn't exist on the {Hub|Hugging Face Hub}",
 )
 _FOLLOWING_ERRORS = r"Client Error|Unauthorized|Forbidden|huggingface|NoneType|Hub"
-_DOWNLOADING = r"huggingface_hub/|torch/hub\.py|download|urlretrieve|urlopen|from_pretrained"
+_DOWNLOADING = r"huggingface_hub/(?!inference)|torch/hub\.py|download|urlretrieve|urlopen|from_pretrained"
 _NO_CONNECTION = r"(?i)urlopen error|Max retries|timed out|resolution|unreachable|SSL|Proxy|Connection|HTTP Error"
-_FROM_A_HOST = r"urlopen error|huggingface\.co|github(?:usercontent)?\.com|download\.pytorch\.org"
+_FROM_A_HOST = r"urlopen error|huggingface\.co|github(?:usercontent)?\.com|download\.pytorch\.org|CERTIFICATE_VERIFY"
+_SAYS_NOT_FETCHED = (
+    r"(?i)(?:fail(?:ed)? to|unable to|can(?:no|')t|could ?n[o']t) (?:be )?(?:download|clone)|download failed"
+)
 _LOG_IN = Fix(
     "log in with a token that may read it, or set `HF_TOKEN` (older releases: `huggingface-cli login`)", "hf auth login"
 )
@@ -54,7 +57,7 @@ class DownloadFailed(Diagnosis, id="download-failed"):
     "enable access to public gated repositories",
     "It might be because the {pipeline|model|repository} is private or gated",
     "Token is required (`token=True`), but no token found",
-    "Invalid {user token|credentials in Authorization header}",
+    "Invalid {user token|token passed|credentials in Authorization header}",
     "User Access Token {...80} is expired",
     "GatedRepoError",
     "but a Hugging Face token was not found",
@@ -115,12 +118,11 @@ def refused_by_the_hub(hit: Hit) -> Diagnosis | None:
 def connection_failed(hit: Hit) -> Diagnosis | None:
     text = hit.error.headline[:400] if hit.error else ""
     is_a_download = hit.within(_DOWNLOADING) or re.search(_FROM_A_HOST, text)
-    if not (is_a_download and re.search(_NO_CONNECTION, text)):
+    if not ((is_a_download and re.search(_NO_CONNECTION, text)) or re.search(_SAYS_NOT_FETCHED, text)):
         return None
     advice = (
         "check the link, the network and `HTTPS_PROXY`; or fetch the file elsewhere, and put it where the job looks"
     )
-    diagnosis = DownloadFailed.likely("a download failed", advice).ranked(Standing.WEAK)
-    return (
-        diagnosis.explaining(text="connect|timed out|resolution|unreachable|SSL") if hit.case.about_training else None
-    )
+    certificates = "update the SSL certificates (`pip install -U certifi`), or name the proxy's in `SSL_CERT_FILE`"
+    diagnosis = DownloadFailed.likely("a download failed", certificates if "CERTIFICATE" in text else None, advice)
+    return diagnosis.ranked(Standing.WEAK).explaining(text="connect|timed out|resolution|unreachable|SSL")

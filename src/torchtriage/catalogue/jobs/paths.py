@@ -17,17 +17,23 @@ _PATH = r"""(?x)
     | (?<![^\s(\[=:])(?P<bare>(?:[A-Z]:)?[^\s'"`,:()\[\]]{0,200}(?:[/\\][^\s'"`,:()\[\]]{0,200}|\w\.[a-z]\w{1,11}\b))
 """
 _ABSENT = r"""(?xi)
-      (?:not|n't)\ (?:exist|be\ found|found|find) | not\ an?\ (?:valid\ |checkpoint\ )?(?:dir|folder|file)
-    | 不存在 | 找不到 | \bplease\ download\b | (?:unable\ to|cannot|can't)\ open\ (?!.{0,300}(?:lock|denied))
-    | \bno\ (?:valid\ )?(?:checkpoint|model|weight|config)s?\ (?:files?\ )?found | path\ to\ an\ existing
+      (?:not|n't|unable\ to)\ (?:exist|be\ found|found|find|locate|present\ in)
+    | not\ an?\ (?:valid\ |checkpoint\ )?(?:dir|folder|file)
+    | 不存在 | 找不到 | \bplease\ (?:download|(?:set\ ?up|prepare)\ the\ data)
+    | (?:unable\ to|cannot|can't)\ open\ (?!.{0,300}(?:lock|denied))
+    | \bno\ (?:\w{1,20}\ )?(?:checkpoint|model|weight|config|mask)s?\ (?:files?\ |or\ \w+\ \w+\ )?found
+    | path\ to\ an\ existing | \bno\ \w+\ folder\ available | \bexpected\ to\ find
 """
 _ABOUT_A_FILE = r"""(?xi)
       \b(?:files?|path|dir(?:ectory)?|folder|root|checkpoints?|download)\b
-    | \bdataset\ (?:was\ )?not\ found
+    | \b(?:dataset|model|weights?)\ (?:\S{1,80}\ )?(?:was\ |is\ )?not\ found(?!\ in\ (?!\S*[/\\]))
+    | \b(?:find|setup)\ (?:a\ |the\ )?dataset | \bno\ (?:\w{1,20}\ )?(?:model|mask)s?\ (?:or\ \w+\ \w+\ )?found
     | (?<![\w)])(?:[.~]{0,2}/|[A-Z]:\\)\w | /[\w.-]{1,80}/ | \.(?:ya?ml|json|txt|csv|pth?|ckpt|pkl|np[yz]|bin|jpg|png)\b
-    | \.(?:dat|onnx|safetensors|h5|ply)\b
+    | \.(?:py|dat|onnx|safetensors|h5|ply)\b
 """
-_ABOUT_SOMETHING_ELSE = r"(?i)find module|install|\b(?:key|column|class|attribute)\b|https?:|shared object|fatal error"
+_ABOUT_SOMETHING_ELSE = (
+    r"(?i)find (?:module|-l)|install(?!ation)|\b(?:key|column|class|attribute)\b|https?:|shared object|fatal error"
+)
 # What is missing there belongs to an installation, a compiler's cache or the system, and not to the job.
 _NOT_THE_JOBS = r"""(?x)
       (?:site|dist)-packages | \.(?:so|dll|dylib|pyd|cubin|h|o|obj)\b | \bnvcc\b | \bcuda[^/\\]{0,8}[/\\] | ://
@@ -40,6 +46,9 @@ _GOES_ON = (
 # insightface asserts that it has found a detector among the files of its models' folder.
 _ASSERTS_A_FILE = r": assert \S{0,80}(?:exists|is_?file|is_?dir)\(|/face_analysis\.py:__init__: assert 'detection'"
 _ITS_TYPES = ("FileNotFoundError", "NotADirectoryError", "MissingConfigException")
+_OF_CODE = ("AttributeError", "TypeError", "KeyError", "IndexError", "NameError", "ImportError", "ModuleNotFoundError")
+_NO_VOCABULARY = r"^not a string$|(?:PathLike object|PathLike or integer), not NoneType"
+_WHOLE_MODEL = "download the whole model again: its folder lacks `tokenizer.model`, `vocab.json` or `merges.txt`"
 _WRITING = r"""save|dump|\.to_csv|mkdir|write|open\(.{0,200}['"][wa]b?\+?['"]"""
 _PLACEHOLDER = r"(?i)path[/_ -]to\b|(?<![a-z])your[_ /-]|<\w[\w -]*>|\bxxx"
 _NEAR = 12  # characters between a path and the words that say that it is absent, as in "' file is "
@@ -63,6 +72,8 @@ class PathMissing(Diagnosis, id="path-missing"):
     their settings, and leave data and weights to be downloaded or generated. Under `run`, the finding says what exists.
     Fix: Start the job from the folder that it expects, correct the path, or fetch the file.
     """
+
+    of_any_framework = True
 
 
 class DiskFull(Diagnosis, id="disk-full"):
@@ -89,7 +100,10 @@ def missing_path(hit: Hit, path: str, *advice: str) -> Diagnosis:
     elif re.search(r"\\(?:[ntr]|x0[78bc])", path) and re.search(r"^[A-Z]:.*\\\\", hit.message.partition("'")[2]):
         where = "Python read a backslash as an escape: write the path with `/`"
     elif re.match(r"[/\\]|[A-Za-z]:", path):
-        where = "correct the path in the config or the arguments (in a container, mount it)"
+        where = (
+            "correct the path in the config or the arguments (in a container, mount it); if you gave a "
+            "relative one, `cd` to the working directory that the project expects"
+        )
     else:
         where = (
             "a relative path starts at the working directory: `cd` to the folder that the project expects, "
@@ -142,13 +156,15 @@ def file_not_found(hit: Hit) -> Diagnosis | None:
     if not error:
         return None
     text = error.message.partition("\n")[0][:1000] or error.message[:1000]
-    if hit.within(STARTS_A_PROCESS, 2):
+    if hit.within(STARTS_A_PROCESS, 2) or ("[WinError 2]" in text and not path_in(text)):  # a file would be named
         return missing_command(hit, path_in(text)) if error.name == "FileNotFoundError" else None
-    general = error.name in ("AssertionError", "ValueError", "RuntimeError", "OSError", "IOError", "Exception")
-    says_so = "no such file" in text.lower() or (
-        general and re.search(_ABSENT, text) and re.search(_ABOUT_A_FILE, text)
-    )
-    asserts = error.name == "AssertionError" and hit.within(_ASSERTS_A_FILE, 1)
+    if re.search(_NO_VOCABULARY, text) and hit.within(r"tokeniz|sentencepiece", 3):
+        return missing_path(hit, "", _WHOLE_MODEL).noting("the tokenizer found no vocabulary file, and opened None")
+    text = next((line for line in error.message[:1000].splitlines() if "No such file" in line), text)
+    in_own_words = error.name not in _OF_CODE and re.search(_ABSENT, text) and re.search(_ABOUT_A_FILE, text)
+    says_so = in_own_words or "no such file" in text.lower()
+    is_a_path = re.fullmatch(r"\S*[/\\]\S+\.\w{2,5}", text)  # as in `assert exists(path), path`
+    asserts = error.name == "AssertionError" and (is_a_path or hit.within(_ASSERTS_A_FILE, 1))
     if not (says_so or asserts or error.name in _ITS_TYPES):
         return None
     path = path_in(text)
@@ -173,13 +189,17 @@ def reported_absent(hit: Hit) -> Diagnosis | None:
     case, text = hit.case, hit.line.opening
     if case.is_job_log or case.timelines.have_steps or hit.is_warning or any(error.type for error in case.log.errors):
         return None
-    if re.search(_NOT_THE_JOBS, text) or re.search(_GOES_ON, text.replace("INFO", "") if "[Errno" in text else text):
+    if (
+        re.search(_NOT_THE_JOBS, text)
+        or re.search("editable mode|command not found", text)
+        or re.search(_GOES_ON, text.replace("INFO", "") if "[Errno" in text else text)
+    ):
         return None
     if "[WinError 2]" in text and not path_in(text):  # a file's error would name the file
         return missing_command(hit, "")
     path = path_in(text)
     is_subject = hit.match.column - (text.find(path) + len(path)) <= _NEAR  # and not a script that a sentence names
-    is_path = re.search(r"[/\\]|\w\.\w", path) and f"{path}(" not in text
+    is_path = re.search(r"[/\\]|\w\.\w", path) and re.search("[A-Za-z]", path) and f"{path}(" not in text
     is_named = (is_subject and is_path) or "the path specified" in text
     return missing_path(hit, path).ranked(Standing.WARNING) if is_named else None
 
@@ -192,12 +212,7 @@ def reported_absent(hit: Hit) -> Diagnosis | None:
 def script_not_found(hit: Hit) -> Diagnosis | None:
     if "/pip-install-" in hit["path"]:  # a package's source archive lacks it
         return None
-    diagnosis = missing_path(hit, hit["path"])
-    if re.match(r"[/\\]|[A-Za-z]:", hit["path"]):  # Python prints even a relative one so
-        diagnosis = diagnosis.advising(
-            "if you gave a relative path, `cd` to the project first: check the working directory"
-        )
-    return complaint(hit, diagnosis, Standing.WEAK)
+    return complaint(hit, missing_path(hit, hit["path"]), Standing.WEAK)
 
 
 @on(
@@ -237,6 +252,7 @@ def incomplete_model_folder(hit: Hit) -> Diagnosis:
     return PathMissing.likely(
         f"the model's folder or repository is not there, or lacks {lacking}",
         "point the path at the folder that holds `config.json` and the weights, or download the whole model again",
+        "if it is an id on the Hub that exists, the Hub is out of reach: check the network, or set `HF_ENDPOINT`",
         "a LoRA checkpoint holds only the adapter: load its base model first, or merge the two",
     ).ranked(Standing.WEAK)
 
@@ -260,7 +276,8 @@ def resource_not_downloaded(hit: Hit) -> Diagnosis:
 
 @on(
     "NO_SUCHFILE : Load model from {path:text} failed",
-    "Error opening '{path:text}': System error",  # libsndfile's words for any file that it cannot open
+    # libsndfile's words for any file that it cannot open
+    LinePattern(": System error", r"Error opening '(?P<path>[^']{1,400})': System error"),
     "Value not in list: {ckpt|lora|vae|unet|clip|model|control_net}_name{|1|2}: '{path:text}' not in [",
 )
 def not_among_the_files(hit: Hit) -> Diagnosis:
@@ -283,7 +300,7 @@ def yolo_dataset(hit: Hit) -> Diagnosis:
     return missing_path(hit, hit["path"].partition("'")[0], advice)
 
 
-@on("[Errno 28] No space left on device", "Disk quota exceeded", "Not enough disk space. Needed")
+@on("[Errno 28] No space left on device", "Disk quota exceeded", "Not enough disk space. Needed", "kind: StorageFull")
 def disk_full(hit: Hit) -> Diagnosis | None:
     if not hit.error or not hit.case.about_training or hit.within(r"multiprocess\w*/|shared_memory", 3):
         return None

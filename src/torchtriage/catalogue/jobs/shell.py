@@ -2,6 +2,7 @@
 
 import re
 
+from torchtriage.catalogue.packages.interpreter import WrongInterpreter
 from torchtriage.engine import commands
 from torchtriage.engine.case import Hit
 from torchtriage.engine.progress import FAR
@@ -34,7 +35,8 @@ _TOOLS = {
 _FOR_OTHER_RULES = (
     r"import|from|def|class|print|nvcc|nvidia-smi|cl|g?cc|[gc]\+\+|.{0,200}(?:-gcc|-g\+\+|-cc|-c\+\+|\.py)"
 )
-_PROGRAMS = r"(?i)\b(?:ffmpeg|ffprobe|espeak(?:-ng)?|sox|tesseract|graphviz|colmap|git(?= exec))\b"
+_PROGRAMS = r"(?i)\b(?:ffmpeg|ffprobe|espeak(?:-ng)?|sox|tesseract|graphviz|colmap|git(?= exec)|pdsh|swig|cmake)\b"
+_SAYS_ABSENT = r"(?i)(?:not|must be) installed|n[o']t (?:find|(?:be )?found)|(?:on|in) your .{0,12}PATH|Bad git|No ff"
 
 
 class CommandNotFound(Diagnosis, id="command-not-found"):
@@ -84,11 +86,16 @@ def complaint(hit: Hit, diagnosis: Diagnosis, standing: Standing = Standing.WARN
     LinePattern("不是内部或外部命令", rf"'{_NAME}' ?不是内部或外部命令"),
     LinePattern("项识别为 cmdlet", r"无法将\W(?P<name>\S{1,200})\W项识别为"),
     LinePattern("not found, ", rf"Command '{_NAME}' not found, (?:did you mean|but can be)"),
+    LinePattern(" not found", r"\b[Cc]ommand [`'](?P<name>[\w.-]{1,60})[`'] not found\.?$"),
+    LinePattern("was not found; run without", r"(?P<name>Python) was not found; run without arguments"),
     LinePattern("execve():", rf"execve\(\): {_NAME}: No such file"),
     LinePattern("/bin/env: ", rf"\benv: ['‘]?{_NAME}: No such file"),
     LinePattern("executable file not found", rf'exec: \\?"{_NAME}: executable file not found'),
     LinePattern("Could not detect", rf'Could not detect "{_NAME}, are you indeed on a slurm'),
-    LinePattern("No such file", rf"No such file or directory: '(?P<name>{'|'.join(_SLURM)}|ffmpeg|ffprobe|mpirun)'"),
+    LinePattern(
+        "No such file", rf"No such file or directory: '(?P<name>{'|'.join(_SLURM)}|ffmpeg|ffprobe|mpirun|python3?)'"
+    ),
+    LinePattern("failed: No such file", rf"error: command '{_NAME}' failed: No such file"),
 )
 def not_found(hit: Hit) -> Diagnosis | None:
     return missing_command(hit, hit["name"])
@@ -98,7 +105,7 @@ def missing_command(hit: Hit, name: str) -> Diagnosis | None:
     """Return the diagnosis for a command that could not be started. Its name may be unknown."""
     if not name and hit.within(r"(?i)whisper|pydub|ffmpeg"):
         name = "ffmpeg"
-    if not name and hit.within(r"cpp_extension|_inductor|triton|setuptools|op_builder"):
+    if not name and (hit.within(r"cpp_extension|_inductor|triton|setuptools|op_builder") or hit.case.said("build_ext")):
         return None  # a compiler
     if "\\r" in name:
         return windows_line_ends(hit)
@@ -113,7 +120,7 @@ def missing_command(hit: Hit, name: str) -> Diagnosis | None:
         return complaint(hit, diagnosis)
     named = f"`{name}`" if name else "a command that the program starts"
     diagnosis = CommandNotFound.certain(f"{named} is not installed, or not on the PATH", *_ways_to_get(name))
-    starts_the_job = name in (*_LAUNCHERS, *_SLURM, "mpirun") or name.startswith("python")
+    starts_the_job = name in (*_LAUNCHERS, *_SLURM, "mpirun") or name.lower().startswith("python")
     return complaint(hit, diagnosis, Standing.WEAK if starts_the_job or hit.error else Standing.WARNING)
 
 
@@ -131,7 +138,7 @@ def _ways_to_get(name: str) -> tuple[str | Fix, ...]:
         return ("`sh` lacks this: run the script with `bash`",)
     if name == "module":
         return ("start the script with `#!/bin/bash -l`; off a cluster, delete its `module` lines",)
-    if re.fullmatch(r"(?:python|pip)[\d.]*", name):
+    if re.fullmatch(r"(?i:python|pip)[\d.]*", name):
         return activate, "or use the name that Python has here: `python3`, `python3 -m pip`, or `py` on Windows"
     if name.endswith(".sh"):
         return ("a shell does not look in the working directory: start the script with `bash` and its path",)
@@ -140,7 +147,12 @@ def _ways_to_get(name: str) -> tuple[str | Fix, ...]:
     return ("install it with the system's package manager or conda, and add its folder to `PATH`",)
 
 
-@on("^M: bad interpreter", "syntax error near unexpected token `$'{...20}r''")
+@on(
+    "^M: bad interpreter",
+    "syntax error near unexpected token `$'{...20}r''",
+    LinePattern("not found", r"^: (?:command )?not found"),  # the carriage return has overwritten the line's start
+    "set: pipefail{...2}: invalid option name",
+)
 def windows_line_ends(hit: Hit) -> Diagnosis | None:
     script = re.search(r"[\w./-]{1,200}\.sh\b", hit.message)
     path = commands.safe_name(script and script[0], "") or "SCRIPT.sh"
@@ -160,12 +172,14 @@ def conda_not_loaded(hit: Hit) -> Diagnosis | None:
 @on_unknown
 def said_to_be_missing(hit: Hit) -> Diagnosis | None:
     """Packages that wrap a program look for it first."""
-    text = hit.error.headline[:400] if hit.error else ""
+    text = hit.error.message[:400] if hit.error else ""
     program = re.search(_PROGRAMS, text)
-    absent = re.search(
-        r"(?i)not (?:installed|found)|n[o']t (?:find|be found)|(?:on|in) your .{0,12}PATH|Bad git|No ff", text
+    absent = re.search(_SAYS_ABSENT, text)
+    return (
+        missing_command(hit, program[0].lower())
+        if program and absent and not re.search("(?i)module|pip install", text)
+        else None
     )
-    return missing_command(hit, program[0].lower()) if program and absent and "module" not in text.lower() else None
 
 
 @on(
@@ -178,6 +192,30 @@ def not_run_by_bash(hit: Hit) -> Diagnosis | None:
         "the script is not executable" if "denied" in hit.message else "`sh` ran a script that is written for bash"
     )
     return complaint(hit, ScriptNotRunnable.likely(message, "start it with `bash` and its path"))
+
+
+@on(
+    LinePattern("import: ", r"(?:: line |: )\d{1,6}: import: (?:command )?not found"),
+    LinePattern("from: ", r"(?:: line |: )\d{1,6}: from: (?:command )?not found|^from: (?:can't read|too many arg)"),
+    LinePattern("error/import.c", r"^import(?:-im\S{1,12})?: .{1,200} @ error/import\.c"),  # ImageMagick's `import`
+    LinePattern(".py: line", r"\.py: line \d{1,6}: syntax error near unexpected token"),
+    LinePattern("Syntax error: ", r"\.py: \d{1,6}: (?:\S{1,200}: )?Syntax error: "),
+)
+def python_run_by_a_shell(hit: Hit) -> Diagnosis | None:
+    diagnosis = WrongInterpreter.certain(
+        "a shell ran this Python file, and took its lines for commands",
+        "start it with `python`, or make `#!/usr/bin/env python3` its first line",
+    )
+    return complaint(hit, diagnosis.explaining(CommandNotFound), Standing.WEAK)
+
+
+@on(LinePattern("bad interpreter", r": (?P<path>[^\s^]{1,400}): bad interpreter"), "No Python at '{path:text}")
+def interpreter_is_gone(hit: Hit) -> Diagnosis | None:
+    diagnosis = WrongInterpreter.likely(
+        "this command or environment was made for a Python that is no longer at that path, or whose path has a space",
+        "make the environment anew, or start the script through the interpreter: `python -m ...`",
+    )
+    return complaint(hit, diagnosis, Standing.WEAK)
 
 
 @on(*_NO_CLUSTER)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 from torchtriage.catalogue.packages.evidence import TORCH, Error
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from torchtriage.packages.parties import Package, Parties
 
 AFRESH = ("--force-reinstall", "--no-deps")
+_NO_METADATA = r"compare versions for ([\w-]+).{0,40}found=None|No such file or directory: \S+?(\w+)-[\w.+]+\.dist-info"
+_MIXED = r"""(?x) cannot\ contain\ null\ bytes | marshal\ data | already\ has\ a\ docstring
+    | extension\ was\ built\ for\ another\ version"""
 
 
 class PackageBroken(Diagnosis, id="package-broken"):
@@ -23,6 +27,8 @@ class PackageBroken(Diagnosis, id="package-broken"):
     deletes the other's. An interrupted install, or an upgrade under a running kernel, has the same effect.
     Fix: Reinstall it with `--force-reinstall --no-deps`, and restart the kernel.
     """
+
+    of_any_framework = True
 
 
 def reinstall(parties: Parties, package: Package) -> Fix:
@@ -38,6 +44,24 @@ def damaged(error: Error, module: str) -> Diagnosis | None:
     """Return the diagnosis if the environment shows that the module's package is not whole."""
     distribution = error.parties.package(module).distribution
     return of_distribution(error.parties, distribution) if distribution else None
+
+
+def said_to_be_damaged(error: Error) -> Diagnosis | None:
+    """Return the diagnosis for an error that only a damaged or mixed installation gives."""
+    innermost = next((one for one in reversed(error.frames) if one.package not in ("python", "packaging")), None)
+    package = error.parties.owner(innermost)
+    if said := error.says(_NO_METADATA) or (error.says("got NoneType") and error.hit.within(r"packaging/version", 1)):
+        name = next(filter(None, said.groups()), "") if isinstance(said, re.Match) else ""
+        return PackageBroken.likely(
+            f"the metadata of {name or 'a package'} is empty or gone, as after an interrupted install",
+            "delete its leftover `.dist-info` folders in site-packages, and reinstall it",
+        )
+    in_torch = package and package.name == "torch" and innermost and innermost.function == "<module>"
+    if package and (
+        error.says(_MIXED) or (in_torch and error.says(r"^module torch\b|^cannot import name \w+ from torch"))
+    ):
+        return inconsistent(error, package, f"{package} does not load")
+    return None
 
 
 def of_distribution(parties: Parties, distribution: Distribution) -> Diagnosis | None:

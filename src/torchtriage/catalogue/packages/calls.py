@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING
 from torchtriage.catalogue.packages import mismatch, names, overrides, shadowed
 from torchtriage.catalogue.packages.evidence import TORCH, Error
 from torchtriage.catalogue.packages.mismatch import PackageVersionMismatch, as_of, keyword_of, who
+from torchtriage.catalogue.stack.installing import either
+from torchtriage.knowledge.packages import is_extension
 from torchtriage.model.diagnosis import Diagnosis
 
 if TYPE_CHECKING:
@@ -27,10 +29,13 @@ _MOST_CALLS = 5  # on one line
 
 def keyword(error: Error) -> Diagnosis | None:
     """Return the diagnosis for a keyword that a function does not take."""
-    said = error.says(rf"{_FUNCTION} got an unexpected keyword argument (?P<name>\w+)")
+    said = error.says(rf"(?:{_FUNCTION} |^)got an unexpected keyword argument (?P<name>\w+)")
     if not said:
         return None
-    name, tails = said["name"], _called(error, said["function"])
+    name, spelled = said["name"], said["function"] or _call_with(error, said["name"])
+    tails = _called(error, spelled)
+    loading = error.hit.within(r"transformers/modeling_utils\.py:from_pretrained", 2) or not error.frames
+    is_loading = loading and re.fullmatch(r"\w+For[A-Z]\w+\.\w*init\w*", spelled)
     for callee, known, function, full in _definitions(error, tails, f"({name})"):
         caller, good = error.caller_of(callee), known.having(full)
         if good and error.parties.lacks(callee, good, known.having(function) or good):
@@ -40,17 +45,22 @@ def keyword(error: Error) -> Diagnosis | None:
             return mismatch.dated(error, what, callee, good, caller, edit)
         if not good and not caller and (meant := known.nearest(full)):
             return names.typo(f"{name}=", f"{keyword_of(meant)}=", f"no release of `{_short(function)}` takes")
-        if good == () and not caller and callee in error.parties.related(error.frame_using(name)):
+        if good == () and not (caller or is_loading) and callee in error.parties.related(error.frame_using(name)):
             return None
-    loading = error.hit.within(r"transformers/modeling_utils\.py:from_pretrained", 2) or not error.frames
-    if loading and re.fullmatch(r"\w+For[A-Z]\w+\.\w*init\w*", said["function"]):
+    if is_loading:
         return PackageVersionMismatch.likely(
             f"`from_pretrained` hands the keywords that it does not know to the model, which refuses `{name}=`",
             "upgrade transformers if the keyword is newer than it, or go back if it was removed; check its spelling",
         )
-    what = f"passes `{name}=` to `{said['function']}`, which does not take it"
+    what = f"passes `{name}=` to `{spelled}`, which does not take it"
     found = _between_two(error, what, tails, name)
-    return found or (None if error.says("Did you mean") else _from_the_log_alone(error, what, tails))
+    return found or (None if error.says("Did you mean") else _from_the_log_alone(error, what, spelled, tails))
+
+
+def _call_with(error: Error, keyword: str) -> str:
+    """Return the function that a line passes a keyword to. `inspect`, which decorators ask, does not name it."""
+    calls = (re.search(rf"(\w+)\((?:[^()]|\([^()]*\))*\b{keyword} ?=", one.code) for one in reversed(error.frames))
+    return next((call[1] for call in calls if call), "a function")
 
 
 def required(error: Error) -> Diagnosis | None:
@@ -68,8 +78,10 @@ def required(error: Error) -> Diagnosis | None:
         if demanding and not caller:
             return None
     what = f"calls `{said['function']}` without `{name}`"
-    is_a_record = said["function"].endswith(".__new__")  # a named tuple, to which a release has added a field
-    return _between_two(error, what, tails) or (_from_the_log_alone(error, what, tails) if is_a_record else None)
+    # A named tuple to which a release has added a field, or a class that has changed throughout.
+    is_a_record = said["function"].endswith("__new__") or error.says(r"__init__\(\) missing [3-9]")
+    found = _between_two(error, what, tails)
+    return found or (_from_the_log_alone(error, what, said["function"], tails) if is_a_record else None)
 
 
 def counted(error: Error) -> Diagnosis | None:
@@ -77,20 +89,31 @@ def counted(error: Error) -> Diagnosis | None:
     said = error.says(rf"{_FUNCTION} (?:takes (?:from \d+ to )?\d+ positional argument|got multiple values for arg)")
     if not said:
         return None
-    found = _between_two(
-        error, f"gives `{said['function']}` other arguments than it takes", _called(error, said["function"])
-    )
+    what = f"gives `{said['function']}` other arguments than it takes"
+    found = _between_two(error, what, _called(error, said["function"])) or _in_a_library(error, what, said["function"])
     return found and found.advising("if the call is yours, pass the later arguments by keyword")
+
+
+def into_a_binary(error: Error) -> Diagnosis | None:
+    """Return the mismatch where an extension's own Python code calls a compiled function wrongly."""
+    library = error.parties.owner(error.frames[-1]) if error.frames else None
+    if not (library and is_extension(library.name) and error.says(r"^\w+\(\): incompatible function arguments")):
+        return None
+    return PackageVersionMismatch.likely(
+        f"{library} calls a compiled function with other arguments than it takes, as when their versions differ",
+        f"uninstall {library.name} and the package of that function, and reinstall the versions that the project names",
+        "if they agree, one of the arguments that you pass has the wrong type",
+    )
 
 
 def member(error: Error) -> Diagnosis | None:
     """Return the diagnosis for an attribute that an object lacks."""
-    said = error.says(r"(?:type object (\w+)|([\w.]+) object) has no attribute (\w+)")
+    said = error.says(r"(?:(?:type object |^)(\w+)|([\w.]+) object) has no attribute (\w+)")
     owner = (said[1] or said[2]).rpartition(".")[2] if said else ""
     if not said or owner.islower() or owner in _PLAIN_VALUES:
         return None
     name = said[3]
-    frame = error.frame_using(name)
+    frame, slip = error.frame_using(name), None
     for callee, known, cls, full in _definitions(error, [owner], f".{name}"):
         good, caller = known.having(full), error.parties.owner(frame)
         if caller and caller.name == callee.name:
@@ -100,16 +123,25 @@ def member(error: Error) -> Diagnosis | None:
             what = f"{who(caller)} uses `{owner}.{name}`, which is only in {{when}}"
             edit = f"use `{moved}` instead" if moved else f"edit the code to do without `{name}`"
             return mismatch.dated(error, what, callee, good, caller, edit)
-        if not caller and good == () and (meant := known.nearest(full)):
-            return names.typo(f"{owner}.{name}", meant.rpartition(".")[2], f"no release of {callee.name} has")
+        if not (caller or slip) and good == () and (meant := known.nearest(full)):
+            slip = names.typo(f"{owner}.{name}", meant.rpartition(".")[2], f"no release of {callee.name} has")
+    if slip:
+        return slip
     caller = error.parties.owner(frame)
-    other = error.parties.provider(owner, frame)
+    other = error.parties.provider(owner, frame) or _named_after(error, owner)
     if caller and other and (declared := mismatch.unmet(error, caller, other)):
         return declared
     if other and not (caller or other.history or other.distribution or error.says("Did you mean")):
         what = f"the code uses `{owner}.{name}`, which the installed {other} lacks"
         return None if other.name in TORCH else mismatch.undated(error, what, other, None)
     return overrides.inherited(error, owner, name)
+
+
+def _named_after(error: Error, cls: str) -> Package | None:
+    """Return the package whose name a class in a log bears in capitals, as `DGLGraph` does."""
+    capitals = None if error.parties.environment else re.match(r"[A-Z]{3,}(?=[A-Z][a-z])", cls)
+    package = capitals and error.parties.package(capitals[0].lower())
+    return package if package and is_extension(package.module) else None
 
 
 def _called(error: Error, function: str) -> list[str]:
@@ -158,16 +190,52 @@ def _between_two(error: Error, what: str, tails: list[str], keyword: str = "") -
     return None
 
 
-def _from_the_log_alone(error: Error, what: str, tails: list[str]) -> Diagnosis | None:
-    """Return the mismatch where the files are not here. Published code seldom calls its own classes wrongly."""
-    is_of_a_class = tails and not tails[0].partition(".")[0].islower()
-    in_torch = error.frames and (error.frames[-1].package in TORCH or re.search(_OF_TORCH, error.frames[-1].code))
-    if error.parties.environment or not is_of_a_class or in_torch or tails[0].endswith("forward"):
+def _in_a_library(error: Error, what: str, function: str) -> Diagnosis | None:
+    """Return the mismatch where a library's own call fails. It was tested, so the function is not the one of then."""
+    parties, (first, *_, last) = error.parties, function.split(".") * 2
+    callers = (
+        one for one in reversed(error.frames) if one.package != "python" and (one.package or "**" not in one.code)
+    )
+    library = parties.owner(next(callers, None))
+    if not library or library.name in TORCH or re.fullmatch(overrides.WRITTEN_BY_USERS, last) or parties.is_own(first):
         return None
-    if error.frames and f"self.{tails[0].rpartition('.')[2]}(" in error.frames[-1].code:
-        return None  # a class that calls its own method
+    patcher = parties.package(last.strip("_").partition("_")[0])  # a patch often bears its package's name
+    others = [patcher] * (patcher.is_known and patcher.name not in ("python", library.name))
     return PackageVersionMismatch.likely(
-        f"the code {what}: it was probably written for another version of that class's package",
-        "install the version that the project names, or its own copy with `pip install -e .`; or upgrade that package",
-        "if the class is your own, make the call and the definition agree",
+        f"{library} {what}: that function, or its caller, was written for another version of {library.name}",
+        *either(
+            *(mismatch.upgrade(parties, one) for one in others),
+            f"pin the version of {library.name} that the project names, or update both",
+            as_of("the code's"),
+        ),
+    )
+
+
+def _from_the_log_alone(error: Error, what: str, function: str, tails: list[str]) -> Diagnosis | None:
+    """Return the mismatch where the files are not here. Published code seldom calls its own functions wrongly."""
+    if error.parties.environment:
+        return None
+    if found := _in_a_library(error, what, function):
+        return found
+    frame, first = error.frames[-1] if error.frames else None, tails[0].partition(".")[0] if tails else ""
+    if found := overrides.plug_in_among(error, f"the code {what}"):
+        return found
+    if (
+        not first
+        or re.fullmatch(overrides.WRITTEN_BY_USERS, tails[0].rpartition(".")[2])
+        or (frame and first.islower())
+    ):
+        return None
+    if frame and (frame.package in TORCH or re.search(_OF_TORCH, frame.code)):
+        return None
+    method = tails[0].partition(".")[2]
+    homes = {package.name for package, _ in error.parties.definitions(first, frame)} if method else set()
+    if method and not ((homes or method == "from_pretrained") and not (frame and f"self.{method}(" in frame.code)):
+        return None  # the method of a class that no library is known to have
+    home = homes.pop() if len(homes) == 1 else "the package that defines it"
+    return PackageVersionMismatch.likely(
+        f"the code {what}: it was probably written for another version of {home}",
+        "install the version or the fork that the project names, or its own copy with `pip install -e .`; "
+        "or upgrade that package",
+        "if the definition is your own, make the call agree with it",
     )

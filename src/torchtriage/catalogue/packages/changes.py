@@ -11,80 +11,48 @@ from torchtriage.catalogue.packages.mismatch import PackageVersionMismatch, keyw
 from torchtriage.catalogue.stack.installing import either
 from torchtriage.engine.case import Hit
 from torchtriage.engine.rules import on
+from torchtriage.knowledge.tables import load
 from torchtriage.knowledge.versions import numbers
 from torchtriage.model.diagnosis import Diagnosis, Standing
 
 
-class _Change(NamedTuple):
+class Change(NamedTuple):
+    """A row of changes.toml, which explains the fields."""
+
     words: str
-    needs: str
     what: str
-    """The subject of "needs"."""
+    needs: str = ""
     edit: str | None = None
     where: str = ""
-    """A pattern for one of the innermost frames, where other code gives the same words."""
+    alone: bool = False
 
 
-_UNPACKS = r"(?:too many|not enough) values to unpack \(expected "
-_CHANGES = (
-    _Change(r"Descriptors can ?not be created directly", "protobuf<3.21", "generated code from before protoc 3.19"),
-    _Change(r"rope_scaling must be a dictionary with (?:with )?two fields", "transformers>=4.43.2", "Llama 3's RoPE"),
-    _Change(r"did not match any variant of untagged enum ModelWrapper", "tokenizers>=0.20", "a newer tokenizer.json"),
-    _Change(r"Feature type List not found", "datasets>=4", "a data set that datasets 4 wrote"),
-    _Change(r"Dataset scripts are no longer supported", "datasets<4", "a data set with a loading script"),
-    _Change(r"Invalid pattern: can only be an entire path component", "datasets>=2.19", "the installed fsspec"),
-    _Change(r"cached in a LocalFileSystem is not supported", "datasets>=2.14.6", "the installed fsspec"),
-    _Change(r"module distutils has no attribute version", "setuptools<59.6", "torch's TensorBoard writer before 1.11",
-            "add `import distutils.version` before it"),
-    _Change(r"^\w+ object has no attribute (?:train|eval)$", "accelerate>=0.34.2", "Trainer's `optimizer.train()`",
-            where=r"accelerate/optimizer\.py"),
-    _Change(r"Adafactor is already registered in optimizer", "mmengine>=0.10.6", "torch 2.5's own Adafactor"),
-    _Change(r"^\.to is not supported for 4-bit or 8-bit bitsandbytes", "accelerate<1.2",
-            "loading in 4 bits with transformers before 4.45", "upgrade transformers to 4.45", r":dispatch_model"),
-    _Change(r"^seaborn\S* is not a valid package style", "matplotlib<3.8", "this style's name",
-            "write `seaborn-v0_8` for `seaborn`"),
-    _Change(r"^FormatCode\(\) got an unexpected keyword argument verify", "yapf<0.40.2", "`FormatCode(verify=)`"),
-    _Change(r"argument of type bool is not iterable", "pydantic<2.11", "this gradio", "upgrade gradio",
-            r"gradio_client/utils\.py"),
-    _Change(r"^DataFrame object has no attribute (?:append|iteritems)\b", "pandas<2", "this method of DataFrame",
-            "use `pd.concat` for `append`, and `items` for `iteritems`"),
-    _Change(r"^Unable to avoid copy while creating an array", "numpy<2", "`np.array(copy=False)` where it must copy",
-            "use `np.asarray`"),
-    _Change(r"has an inhomogeneous shape after", "numpy<1.24", "an array of rows of different lengths",
-            "pad the rows, or pass `dtype=object`", r"(?:np|numpy)\.(?:as)?array\("),
-    _Change(r"float(?:64)?'?>? (?:object )?cannot be (?:safely )?interpreted as an integer", "numpy<1.18",
-            "a float as the count of `linspace`", "wrap the count in `int()`", r"function_base\.py:linspace"),
-    _Change(r"^\w+\(\) takes (?:0|1) positional arguments? but", "librosa<0.10", "passing these arguments by position",
-            "pass them by keyword, as in `mel(sr=sr, n_fft=n_fft)`",
-            r"librosa|\b(?:mel|pad_center|resample)\("),
-    _Change(_UNPACKS + "3", "opencv-python<4", "a `findContours` with three results",
-            "write `contours, hierarchy = cv2.findContours(...)[-2:]`", r"findContours\("),
-    _Change(_UNPACKS + r"4\)", "gym<0.26", "a `step` with four results",
-            "unpack `obs, reward, terminated, truncated, info`, and `obs, info = env.reset()`", r"env\w*\.step\("),
-    _Change(_UNPACKS + "5, got 4", "gym>=0.26", "a `step` with five results",
-            "make the environment return `obs, reward, terminated, truncated, info`", r"env\w*\.step\("),
-    _Change(r"Tokenizer object has no attribute (?:sp_model|sp_tokenizer|tokenizer)$", "transformers<4.34",
-            "a tokenizer that calls `super().__init__` before it loads its vocabulary",
-            "update the model's own tokenizer file", r"get_vocab|vocab_size"),
-)  # fmt: skip
 _REMOVAL = r"""(?xi) \b(?:was|has\ been|is)\ (?:deprecated\ and\ )?(?:removed|no\ longer\ supported)\b
     (?: \ (?:in|since|from|as\ of)\ (?:[\w-]+(?:\ |>=))?v?(\d+\.\d+) )?"""
 _NOT_REGISTERED = (
     r"(?P<name>[\w.]+) is not in the [\w: ]+ registry",
-    r"^Unknown model \((?P<name>[\w.-]+)\)",
+    r"Unknown model \((?P<name>[\w.-]+)\)",
     r"^Env(?:ironment)? (?:version )?(?P<name>[\w/-]+) (?:for environment \S+ )?(?:not found \(valid|doesnt exist)",
     r"^No object named (?P<name>[\w.]+) found in \S+ registry",
     r"^Unknown quantization type, got (?P<name>[\w-]+)",
     r"Model architectures \[(?P<name>\w+)\] are not supported",
     r"^No registered env with id: (?P<name>[\w/-]+)",
+    r"^Unexpected architecture type in GGUF file.{0,200}?(?P<name>\w+)$",
+    r"^Key (?P<name>\w+) not in \w+Config\b",
+    r"\[(?P<name>\w+)\] is not the name of an existing",
+    r"^(?:Unknown|Unrecognized|Unsupported) (?:model|architecture|backbone)(?: type| name)?:? (?P<name>[\w./-]+)$",
 )
+_LOOKS_UP = r"(?i:__all__|\w*registry|\w*_(?:factory|mapping))\[|:get_(?:model|class)\w*:"
+"""Code in which a KeyError is a name that nothing has registered."""
 _FRAMES = 3  # the innermost, among which the line that called a library still is
 
 
 def changed(error: Error) -> Diagnosis | None:
     """Return the diagnosis for an error that a known change of behaviour gives."""
-    for change in _CHANGES:
-        if error.says(change.words) and (not change.where or error.hit.within(change.where, _FRAMES)):
+    for change in (Change(**row) for row in load("changes.toml")["change"] if error.says(row["words"])):
+        if not change.where or error.hit.within(change.where, _FRAMES) or (change.alone and not error.frames):
+            if not change.needs:
+                return PackageVersionMismatch.likely(change.what, change.edit)
             return needing(error, change.needs, change.what, change.edit)
     if said := error.says(r"Protobuf Gencode/Runtime .{0,300}gencode (\d[\d.]*\d) runtime (\d[\d.]*\d)"):
         return needing(error, f"protobuf>={said[1]},<{numbers(said[1])[0] + 1}", "its generated code")
@@ -112,7 +80,7 @@ def needing(error: Error, text: str, what: str, edit: str | None = None) -> Diag
 
 
 def announced(error: Error) -> Diagnosis | None:
-    """Return the diagnosis where a library says in which release it removed something, or lacks a registered name."""
+    """Return the diagnosis where a library says in which release it removed something."""
     library = error.parties.owner(error.frames[-1]) if error.frames else None
     removal = error.says(_REMOVAL)
     if removal and library and library.is_known and library.name not in TORCH:
@@ -129,21 +97,30 @@ def announced(error: Error) -> Diagnosis | None:
     if error.says("data object was created by an older version of PyG"):
         message = "this graph was stored by torch-geometric 1, and 2 cannot read it"
         return PackageVersionMismatch.certain(message, "delete the data set's `processed` folder, to make it again")
-    if said := next(filter(None, map(error.says, _NOT_REGISTERED)), None):
-        raised_by = error.hit.error.type.rpartition(".")[0].partition(".")[0] if error.hit.error else ""
-        name = library.name if library else raised_by or "the library"
-        return PackageVersionMismatch.likely(
-            f"nothing has registered `{said['name']}` with {name}: it belongs to another version, a plug-in or a fork",
-            f"install the version of {name} that the project names, or its own copy with `pip install -e .`",
-            "if a plug-in or your own module defines it, import that first; and check its spelling",
-        )
     return None
+
+
+def unregistered(error: Error) -> Diagnosis | None:
+    """Return the diagnosis for a model, a task or an option that a library's registry lacks."""
+    looks_up = error.type == "KeyError" and error.hit.within(_LOOKS_UP, 1)
+    said = next(filter(None, map(error.says, (*_NOT_REGISTERED, *[r"^(?P<name>[\w.-]+)$"] * looks_up))), None)
+    if not said or (looks_up and error.parties.environment and not error.frames[-1].package):
+        return None
+    library = error.parties.owner(error.frames[-1]) if error.frames else None
+    raised_by = error.hit.error.type.rpartition(".")[0].partition(".")[0] if error.hit.error else ""
+    name = library.name if library else raised_by or ("timm" if error.says(r"Unknown model \(") else "the library")
+    return PackageVersionMismatch.likely(
+        f"nothing has registered `{said['name']}` with {name}: it belongs to another version, a plug-in or a fork",
+        f"install the version of {name} that the project names, or its own copy with `pip install -e .`; "
+        f"for a new model, upgrade {name}",
+        "if a plug-in or your own module defines it, import that first; and check its spelling",
+    )
 
 
 def of_hub_code(error: Error) -> Diagnosis | None:
     """Return the diagnosis where a model's own code from the Hub, which nobody updates, trips over an object."""
-    trips = error.type in ("AttributeError", "TypeError") or error.says(_UNPACKS)
-    if not (trips and error.hit.within(r"/transformers_modules/", 1)):
+    trips = error.type in ("AttributeError", "TypeError", "KeyError") or error.says("values to unpack")
+    if not (trips and error.hit.within(r"\btransformers_modules/", 1)):
         return None
     return PackageVersionMismatch.likely(
         "the model's own code (`trust_remote_code`) was written for another release of transformers",

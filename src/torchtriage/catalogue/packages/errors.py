@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 from torchtriage.catalogue.jobs.paths import PathMissing
 from torchtriage.catalogue.packages import (
@@ -14,14 +15,19 @@ from torchtriage.catalogue.packages import (
     installation,
     interpreter,
     mismatch,
+    missing,
     names,
     overrides,
     shadowed,
 )
 from torchtriage.catalogue.packages.evidence import TORCH, Error
+from torchtriage.catalogue.packages.mismatch import PackageVersionMismatch, as_of
 from torchtriage.engine.case import Case, Hit
 from torchtriage.engine.rules import on, on_unknown
 from torchtriage.model.diagnosis import Diagnosis, Standing
+
+if TYPE_CHECKING:
+    from torchtriage.packages.parties import Package
 
 _MOST_ERRORS = 10  # different ones that are worked out. Each may read an environment, and a report shows five
 _WRAPPERS = r"Failed to import|Could not import module|error occurred while trying to find"
@@ -31,8 +37,10 @@ _OF_CODE = r"(?:Type|Attribute|Import|Name|Value|Key|Assertion|Pydantic\w*)Error
 def _read(error: Error) -> Diagnosis | None:
     readers = (
         changes.changed, guards.known_refusal, guards.model_type, installation.system_library, interpreter.language,
-        names.lacking, guards.demanded, changes.announced, changes.unused_argument, overrides.overridden,
-        calls.keyword, calls.required, calls.counted, calls.member, _by_its_frames, changes.of_hub_code,
+        shadowed.in_pythons_place, shadowed.source_tree, broken.said_to_be_damaged, names.lacking, guards.demanded,
+        changes.announced, changes.unregistered, changes.unused_argument, overrides.overridden, calls.keyword,
+        calls.required, calls.counted, calls.into_a_binary, calls.member, missing.after_a_guarded_import,
+        names.undefined, _by_its_frames, changes.of_hub_code,
     )  # fmt: skip
     return next(filter(None, (read(error) for read in readers)), None)
 
@@ -64,7 +72,17 @@ def _by_its_frames(error: Error) -> Diagnosis | None:
         mismatch.unmet(error, callee, other) or shadowed.shadowed(error, other.module)
         for other in map(error.parties.named, (one.name for one in needed))
     )
-    return next(filter(None, found), None)
+    return next(filter(None, found), None) or _fails_to_import(error, callee)
+
+
+def _fails_to_import(error: Error, package: Package) -> Diagnosis:
+    """A release could be imported when it was made, so something beneath it has changed since."""
+    return PackageVersionMismatch.likely(
+        f"{package} fails while it is imported, so it does not go with the installed torch, Python or dependencies",
+        mismatch.upgrade(error.parties, package),
+        f"or, if it is newer than they are, install an older {package.name}; or {as_of('its')}",
+        f"if it has worked here before, reinstall {package.name}",
+    )
 
 
 @lru_cache(maxsize=1)
@@ -83,10 +101,11 @@ def raised(hit: Hit) -> Diagnosis | None:
     if not (found := answers.get(key)):
         return None
     # Programs print such errors and go on, so one without a traceback yields to any that has one.
-    printed = not hit.has_traceback and any(error.frames and error.type for error in hit.case.log.errors)
+    traced = (error for error in hit.case.log.errors if error.frames and error.type)
+    printed = not hit.has_traceback and any(error.chained_to != hit.error for error in traced)
     earlier = hit.error.chained_to
     handled = re.escape(earlier.message.partition("\n")[0] or earlier.name) if earlier else None
-    text = "|".join(filter(None, (_WRAPPERS, found.explains_text, handled)))
+    text = "|".join(filter(None, (_WRAPPERS, "with an error set", found.explains_text, handled)))
     victims = [PathMissing] if earlier else []  # a library looked for a file of that name first
     return found.ranked(Standing.FALLBACK if printed else Standing.WEAK).explaining(*victims, text=text)
 
@@ -103,6 +122,9 @@ def raised(hit: Hit) -> Diagnosis | None:
     "but Transformers does not recognize",
     "may indicate binary incompatibility",
     "is already registered in optimizer",
+    "Can't get attribute",
+    "packages that were not found in your environment",
+    "failed to be inspected",
 )
 def printed(hit: Hit) -> Diagnosis | None:
     """The same words without an exception's type: in a title, or as an application shows them."""
@@ -111,5 +133,7 @@ def printed(hit: Hit) -> Diagnosis | None:
     raised = {error.type for error in hit.case.log.errors} - {"", "NameError"}  # that follows an import that was caught
     if raised or re.search(r"(?i)without|fall(?:ing)? ?back|skip|optional|\binfo\b", hit.line.text):
         return None
+    if hit.line.stamped and any(line.stamped for line in hit.case.log.lines[hit.match.last + 2 :]):
+        return None  # the program went on
     found = _read(Error(hit))
     return found and found.hedged().ranked(Standing.FALLBACK).explaining(text=found.explains_text or "is not defined")

@@ -9,10 +9,12 @@ from torchtriage.catalogue.packages import interpreter, mismatch, missing, shado
 from torchtriage.catalogue.packages.evidence import TORCH, Error
 from torchtriage.catalogue.packages.mismatch import PackageVersionMismatch, who
 from torchtriage.catalogue.packages.missing import PackageMissing
+from torchtriage.catalogue.stack.extensions import never_built
 from torchtriage.catalogue.stack.installing import either
 from torchtriage.engine import commands
 from torchtriage.knowledge.versions import numbers
 from torchtriage.model.diagnosis import Diagnosis
+from torchtriage.model.report import Fix
 
 if TYPE_CHECKING:
     from torchtriage.packages.parties import Package
@@ -24,10 +26,16 @@ _AT_LEAST = (
     rf"(?:requires?|needs?|upgrade|update|install|version of) (?:the )?({_NAME}) (?:to )?(?:at least )?(?:version )?v?"
     r"(\d+\.[\d.]*\d)(?: or (?:higher|later|newer|above|greater)|\+)"
 )
+_AT_LEAST_OF = rf"version (\d+\.[\d.]*\d) or (?:higher|later|newer) of ({_NAME})"
+_OUTDATED = (
+    rf"(?i)\b(?:upgrad|updat)(?:e|ing) (?:your |the )?({_NAME})",
+    rf"(?i)\b(?:newer|latest|more recent) version of ({_NAME})",
+    rf"(?i)\b({_NAME}) (?:version |installation )?(?:\S+ )?is (?:too old|outdated|out of date)",
+)
 _AT_MOST = rf"(?:requires?|needs?) ({_NAME}) (?:version )?v?(\d+)\.(\d+) or (?:less|lower|older|earlier|below)"
 _PIP = rf"pip3? install ((?:(?:-U|--upgrade|-q) )*)({_NAME}(?:\[[\w,-]+\])?)(?![\w+:/-])( -U\b| --upgrade)?"
 _ASKS = r"""(?ix) requir | \bneed | (?:must|you)\ have | dependency | incompatible | not\ (?:installed|available|found)
-    | (?:please|should|to|try)\ (?:\w+\ )?(?:install|upgrade|update) | pip\ install\ [\w-]+\["""
+    | (?:please|should|to|try)\ (?:\w+\ )?(?:install|upgrad|updat) | too\ old | pip\ install\ [\w-]+\["""
 _ABSENT = (
     rf"No package metadata was found for (?:The )?({_NAME})",
     rf"The ({_NAME})\S* distribution was not found",
@@ -35,29 +43,39 @@ _ABSENT = (
     rf"(?i)\b(?:requires?|install|dependency|have) (?:the |either )?({_NAME})",
     rf"requires either \S+ or ({_NAME})",
 )
-_FOUND = r"(?i)(?:found|have|got|using|installed) (?:(?:NAME|version)[=: ]{1,3})?(\d+\.[\d.]*\d)| is used but"
+_FOUND = r"""(?xi) is\ used\ but
+    | (?:found|have|got|using|installed|version\ is|\(version)\ (?:(?:NAME|version)[=:\ ]{1,3})?(\d+\.[\d.]*\d)"""
+_NOT_COMPILED = r"""(?xi) please\ (?:compile|build)\ (?:\w+\ ){0,3}(?:op|extension|component|kernel)s?\b
+    | \bkernels\ (?:could\ not\ be\ loaded|are\ not\ installed) | CUDA\ extension\ \w+\ module\ is\ not\ found"""
 _NOT_PACKAGES = (
     "python", "cuda", "pytorch", "version", "capability", "gcc", "driver", "it", "them", "with", "from", "a", *TORCH
 )  # fmt: skip
+_AS_SPELLED = {"flash-attention": "flash-attn", "flashattention": "flash-attn", "opencv": "opencv-python"}
+_FOR_ANOTHER_NUMPY = r"numpy\.\w+ size changed, may indic|numpy\.core\.\w+ failed to import"
 _FOR_NUMPY_1 = r"compiled using NumPy 1\.x|_ARRAY_API not found|Expected 96 from C header, got 88"
 
 
 def demanded(error: Error) -> Diagnosis | None:
     """Return the diagnosis for a message that asks for a package, or for another version of one."""
+    if error.says(_NOT_COMPILED):
+        return never_built()
     if not error.says(_ASKS) and not error.type.endswith(("NotFoundError", "NotFound", "VersionConflict")):
         return None
     if listed := error.says(r"packages that were not found in your environment: (\w+)"):  # these are only imports
         return missing.absent(error, listed[1], None)
     is_imports = bool(re.search(r"Import|NotFound|Version|Dependency", error.type))
     told = error.says(_PIP)
-    if not (is_imports or told or error.says(r"(?i)install|upgrade|version|backend is required|is required to")):
+    if not (is_imports or told or error.says(r"(?i)install|upgrad|updat|version|backend is required|is required to")):
         return None
-    bounds = [(one[1], one[2]) for one in re.finditer(_BOUNDED, error.words)]
+    bounds = [(one[2], f">={one[1]}") for one in re.finditer(_AT_LEAST_OF, error.words)]
+    bounds += [(one[1], one[2]) for one in re.finditer(_BOUNDED, error.words)]
     bounds += [(one[1], f">={one[2]}") for one in re.finditer(_AT_LEAST, error.words)]
     bounds += [(one[1], f"<{one[2]}.{int(one[3]) + 1}") for one in re.finditer(_AT_MOST, error.words)]
     bounds = [one for one in bounds if not _is_what_was_found(error, *one)][:1]
     if told and not bounds:
-        wants_newer = told[1] or told[3] or error.says(r"(?i)\b(?:latest|newer|recent|upgrade|update)\b")
+        wants_newer = error.says(r"(?i)(?<!-)\b(?:latest|newer|recent|upgrade|update)\b") or (
+            (told[1] or told[3]) and not error.says(r"(?i)installed|please install|not (?:found|available)")
+        )
         return _wanted(error, told[2], vouched=True, newer=bool(wants_newer))
     if bounds:
         name = bounds[0][0]
@@ -65,7 +83,9 @@ def demanded(error: Error) -> Diagnosis | None:
             error.says("for a normal functioning|distribution was")
         )
         return _wanted(error, "".join(bounds[0]), vouched)
-    return _named_as_absent(error)
+    outdated = (one[1] for pattern in _OUTDATED for one in re.finditer(pattern, error.words))
+    newer = (_wanted(error, name, vouched=False, newer=True) for name in outdated)
+    return next(filter(None, newer), None) or _named_as_absent(error)
 
 
 def _named_as_absent(error: Error) -> Diagnosis | None:
@@ -73,8 +93,11 @@ def _named_as_absent(error: Error) -> Diagnosis | None:
     vouched = bool(error.says("metadata was|distribution was"))
     named = (one[1] for pattern in _ABSENT for one in re.finditer(pattern, error.words))
     found = next(filter(None, (_wanted(error, name, vouched) for name in dict.fromkeys(named))), None)
-    unknown = error.type == "ImportError" and error.says(rf"^({_NAME}) is (?:required but )?not installed")
-    return found or (missing.absent(error, unknown[1], None) if unknown else None)
+    unknown = error.says(rf"^({_NAME}) is (?:required but )?not installed") if error.type == "ImportError" else None
+    unknown = unknown or error.says(rf"(?i)\b(?:please|you (?:need to|must)) install ({_NAME})(?:$|[.,!]| first| to )")
+    if found or not unknown or unknown[1].lower() in _NOT_PACKAGES:
+        return found
+    return missing.absent(error, unknown[1], None)
 
 
 def _is_what_was_found(error: Error, name: str, bound: str) -> bool:
@@ -88,8 +111,9 @@ def _wanted(error: Error, text: str, vouched: bool, newer: bool = False) -> Diag
     parties, wanted = error.parties, next(parsed([text]), None)
     if wanted is None:
         return None
-    if wanted.name == "pytorch" and not wanted.specifier and not error.hit.case.said("Disabling PyTorch"):
+    if wanted.name == "pytorch" and not (wanted.specifier or newer) and not error.hit.case.said("Disabling PyTorch"):
         return None if "torch" in parties.present.versions else missing.absent(error, "torch", None)
+    wanted.name = _AS_SPELLED.get(wanted.name, wanted.name)
     package = parties.package(wanted.name.replace("-", "_"))
     if vouched or not (package.is_known or package.distribution):
         package = parties.named(wanted.name)
@@ -112,9 +136,11 @@ def _wanted(error: Error, text: str, vouched: bool, newer: bool = False) -> Diag
         if elsewhere := parties.environment and interpreter.elsewhere(error, package.module):
             return elsewhere
         state = "is not installed" + " or too old" * bool(wanted.specifier and not parties.installed)
+        hidden = f"if it is installed, `import {package.module}` shows why it does not load"
         return PackageMissing.certain(
             f"{caller or 'this feature'} needs {wanted}, which {state}",
             missing.installing(error.parties, package, wanted, caller),
+            None if parties.installed else hidden,
         )
     version = package.version or (found and found[1])
     have = f", and {version} is installed" if version else ""
@@ -122,6 +148,9 @@ def _wanted(error: Error, text: str, vouched: bool, newer: bool = False) -> Diag
     needs = str(wanted) if wanted.specifier else f"a newer {package.name}"
     other = mismatch.upgrade(error.parties, caller) if caller else "update the program that asks for it"
     too_new = "<" in str(wanted.specifier) or "==" in str(wanted.specifier)
+    floors = [numbers(one.version) for one in wanted.specifier if one.operator == ">="]
+    if version and any(numbers(version) < floor for floor in floors):
+        other = Fix(f"if the project needs this {package.name}, install an older {caller or 'release of what asks'}")
     return PackageVersionMismatch.certain(
         f"{who(caller)} requires {needs}{have}", *either(fix, other if too_new else None)
     )
@@ -160,10 +189,13 @@ def model_type(error: Error) -> Diagnosis | None:
 
 def known_refusal(error: Error) -> Diagnosis | None:
     """Return the diagnosis for the refusals that say too little, or say it in words of their own."""
-    if error.says(
-        r"numpy\.\w+ size changed, may indicate binary incompat|numpy\.core\.\w+ failed to import"
-    ) or error.says(_FOR_NUMPY_1):
+    if error.says(_FOR_ANOTHER_NUMPY) or error.says(_FOR_NUMPY_1):
         return _built_for_another_numpy(error)
+    if said := error.says(r"^(\w+)\.[\w.]+ size changed, may indicate binary incompat"):
+        package = error.parties.package(said[1])
+        restart = "restart the kernel, if it was upgraded under a running one"
+        message = f"a compiled module was built for another version of {package.name} than the loaded one"
+        return PackageVersionMismatch.likely(message, restart, f"or reinstall {package.name} and what uses it together")
     if error.says("Couldnt find appropriate backend to handle uri|No audio I/O backend is available"):  # torchaudio's
         return _wanted(error, "soundfile", vouched=True)
     if error.says("Cannot find a working triton installation"):

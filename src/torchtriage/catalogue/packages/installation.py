@@ -11,7 +11,8 @@ from torchtriage.catalogue.packages.missing import PackageMissing
 from torchtriage.catalogue.stack.builds import NoWheelForPlatform
 from torchtriage.engine.case import Hit
 from torchtriage.engine.rules import on
-from torchtriage.model.diagnosis import Diagnosis, Standing, Unrecognized
+from torchtriage.engine.wording import LinePattern
+from torchtriage.model.diagnosis import Diagnosis, Standing
 from torchtriage.model.report import Fix
 
 # What wheels link against and minimal images lack, with Debian's and Ubuntu's packages for it.
@@ -26,7 +27,10 @@ _SYSTEM_PACKAGES = {
     "libgomp.so.1": "libgomp1",
     "libnuma.so.1": "libnuma1",
     "libsndfile.so": "libsndfile1",
+    "libportaudio.so": "libportaudio2",
 }
+_HEADERS_WITH_RULES = r"(?i)Python\.h|cu|nv|nccl|crt/|thrust|TH|ATen|c10|torch|hip"
+_OLD_METADATA = "Please use pip<24.1 if you need to use this version"
 _UNLOADED = r"^DLL load failed|(?P<gone>(?:not find|No such file or directory:) \S+-packages\S+\.(?:so|dll|pyd)\b)"
 
 
@@ -43,7 +47,8 @@ def system_library(error: Error) -> Diagnosis | None:
         why = f"a compiled part of {package} {'is gone' if lost['gone'] else 'lacks a library that it needs'}"
         return None if package.name in TORCH else broken.inconsistent(error, package, why)
     said = error.says(r"(lib[\w.+-]{1,60}): cannot open shared object file")
-    name = said[1] if said else "libsndfile.so" if error.says("sndfile library not found") else ""
+    by_name = error.says("(sndfile|PortAudio) library not found")
+    name = said[1] if said else f"lib{by_name[1].lower()}.so" if by_name else ""
     message = f"the system lacks {name}, which {importer or 'a compiled package'} needs"
     if name in _SYSTEM_PACKAGES:
         return PackageMissing.certain(
@@ -62,6 +67,8 @@ def system_library(error: Error) -> Diagnosis | None:
 
 @on("because these package versions have conflicting dependencies", "ResolutionImpossible")
 def conflicting(hit: Hit) -> Diagnosis:
+    if refused := hit.case.said(_OLD_METADATA):
+        return metadata_refused(refused).ranked(Standing.WEAK).explaining(text="ResolutionImpossible|conflict")
     lines = re.findall(r"(?m)^ *(The user requested \S+|\S+ \d\S* depends on .{1,80})$", hit.case.text)
     return (
         PackageVersionMismatch.certain(
@@ -95,17 +102,70 @@ def not_on_the_index(hit: Hit) -> Diagnosis | None:
     name = re.split(r"[^\w.-]", hit["wanted"])[0]
     if not name or name.startswith(TORCH):
         return None
+    port = "on Windows, install triton-windows instead" if name == "triton" else None
     if hit.case.said("after connection broken by", "Could not fetch URL"):
         advice = "check the network, the proxy (`HTTPS_PROXY`, `pip config list`) and the certificates"
         diagnosis: Diagnosis = DownloadFailed.likely(f"pip could not reach the index to look for `{name}`", advice)
     else:
         diagnosis = NoWheelForPlatform.likely(
             f"the index has no release of `{name}` for this Python and system",
+            port,
             "if it is part of a repository, clone that and build it from source with "
             "`pip install --no-build-isolation .`",
-            "otherwise check its name, the Python and pip that it needs, and whether it has an index of its own",
+            "otherwise check its name, whether it needs an older Python or a newer pip, or an index of its own",
         )
     return diagnosis.explaining(text="No matching distribution").ranked(Standing.WEAK)
+
+
+@on(_OLD_METADATA, "'extras_require' must be a dictionary whose values")
+def metadata_refused(hit: Hit) -> Diagnosis:
+    """pip only warns of such a release, and then finds no other that will do."""
+    return (
+        PackageVersionMismatch.likely(
+            "today's pip and setuptools refuse the way in which this old release spells its requirements",
+            Fix("go back to those of its time", 'python -m pip install "pip<24.1" "setuptools<66" "wheel<0.40"'),
+            "or take a later release of the package",
+        )
+        .explaining(NoWheelForPlatform, text="metadata|subprocess|No matching")
+        .ranked(Standing.WARNING if "pip<24.1" in hit.message else Standing.WEAK)
+    )
+
+
+@on("Cannot assign type {...200} to {...200}noexcept")
+def written_for_cython_0(hit: Hit) -> Diagnosis:
+    fix = Fix("go back, and build with `--no-build-isolation`", 'python -m pip install "cython<3"')
+    diagnosis = PackageVersionMismatch.likely("this code was written for Cython 0.29, and 3 refuses it", fix)
+    return diagnosis.explaining(text="CompileError|subprocess|build")
+
+
+@on("editable mode currently requires a {setup.py|setuptools}{-| }based build")
+def pip_too_old(hit: Hit) -> Diagnosis:
+    fix = Fix("upgrade pip", "python -m pip install --upgrade pip")
+    message = "an editable install from `pyproject.toml` alone needs pip 21.3"
+    return PackageVersionMismatch.certain(message, fix).explaining(text="setup.py")
+
+
+@on(LinePattern("fatal error: ", r"fatal error: '?(?P<header>[\w/.+-]{1,100}\.h(?:pp)?)(?:: No such|' file not found)"))
+def header_missing(hit: Hit) -> Diagnosis | None:
+    if re.match(_HEADERS_WITH_RULES, hit["header"]):
+        return None
+    return (
+        PackageMissing.likely(
+            f"the build needs `{hit['header']}`, which is not on this machine",
+            "install that library's development package (`-dev`), or take a wheel or conda's build of what needs it",
+            "if it belongs to a submodule, fetch that: `git submodule update --init --recursive`",
+        )
+        .explaining(text="compil|build|exit status|subprocess")
+        .ranked(Standing.WEAK)
+    )
+
+
+@on("The function is not implemented. Rebuild the library with Windows, GTK")
+def opencv_without_windows(hit: Hit) -> Diagnosis:
+    return PackageMissing.likely(
+        "the installed OpenCV is a headless build, which opens no windows",
+        "uninstall opencv-python-headless and reinstall opencv-python; without a screen, save the images instead",
+    )
 
 
 @on("Could not load libtorchcodec")
@@ -122,7 +182,7 @@ def torchcodec_not_loaded(hit: Hit) -> Diagnosis:
 
 @on("OMP: Error #15: Initializing")
 def two_openmp_runtimes(hit: Hit) -> Diagnosis:
-    return Unrecognized.certain(
+    return broken.PackageBroken.likely(
         "two copies of the OpenMP runtime were loaded, as when conda's MKL meets a torch from pip",
         "install torch and NumPy from the same source; `KMP_DUPLICATE_LIB_OK=TRUE` hides it, and may change results",
     ).ranked(Standing.WEAK)

@@ -23,7 +23,12 @@ AS_MODULES = {
 _ONLY_IN_3 = r"""(?x)
       print\ ?\(.*\b(?:end|file|sep|flush)\ ?= | \bfile=sys\. | (?<![\w'"])f['"] | ^nonlocal\s
     | ^def\ .*\)\ ?-> | ^def\ \w+\([^=\#'"]*\w:\ ?\w | ^\w+:\ [\w.\[\],\ ]+\ =   # annotations
-    | \*\*[^(),]+, | [\[{]\*\w | [\w)]\ @\ \w
+    | \*\*[^(),]+, | [\[{]\*\w | [\w)]\ @\ \w | ^[\w,\ ]*\*\w+[\w,\ ]*=
+"""
+_FOR_ANOTHER_PYTHON = r"""(?x)
+      ^No\ module\ named\ encodings$ | SRE\ module\ mismatch | module\ was\ compiled\ for\ Python
+    | bad\ magic\ number\ in
+    | undefined\ symbol:\ (?:PyCObject_|PyInt_|PyString_|_Py_ZeroStruct) | is\ an\ incompatible\ architecture
 """
 _NEWER_SYNTAX = (
     (r"\w :=", "3.8"),
@@ -44,6 +49,8 @@ class WrongInterpreter(Diagnosis, id="wrong-interpreter"):
     or the code needs a later Python.
     Fix: Name the interpreter, and start launchers through it: `python -m torch.distributed.run`.
     """
+
+    of_any_framework = True
 
 
 def elsewhere(error: Error, module: str) -> Diagnosis | None:
@@ -114,6 +121,16 @@ def language(error: Error) -> Diagnosis | None:
     python, code = error.hit.case.facts.stack.python, error.frames[-1].code if error.frames else ""
     is_syntax = error.type == "SyntaxError" and error.says("^invalid syntax")
     in_2 = is_syntax and re.search(_ONLY_IN_3, code) and (not python or is_older(python, "3.6")) and _parses(code)
+    if error.type == "SyntaxError" and error.frames and error.frames[-1].file.endswith((".sh", ".bat")):
+        return WrongInterpreter.certain(
+            "Python was given a shell script", "start it with `bash`, or on Windows directly"
+        )
+    if error.says(_FOR_ANOTHER_PYTHON):
+        return WrongInterpreter.likely(
+            "this interpreter has loaded a module or a library that belongs to another Python",
+            "unset PYTHONPATH and PYTHONHOME, which ROS and cluster modules set, and activate the environment again",
+            "if it is installed in this environment, it supports only another Python version or architecture: use that",
+        )
     if in_2 or error.says(r"^Non-ASCII character .{0,400} but no encoding declared"):
         return WrongInterpreter.likely(
             "this is Python 3 code, and the interpreter is Python 2" + " or older than 3.6" * ("print" not in code),

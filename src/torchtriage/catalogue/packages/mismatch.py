@@ -28,6 +28,8 @@ class PackageVersionMismatch(Diagnosis, id="package-version-mismatch"):
     Fix: Install the release that the finding names. Or move the other side: upgrade the caller, or edit the line.
     """
 
+    of_any_framework = True
+
 
 def who(caller: Package | None) -> str:
     return str(caller) if caller else "the code"
@@ -144,7 +146,7 @@ def undated(error: Error, what: str, callee: Package, caller: Package | None, go
         fixes: list[Advice] = [
             earlier,
             f"install the version of {callee.name} that the project names: pin it, or upgrade it if the code is newer",
-            "if the project comes with its own copy, run `pip install -e .` in that clone",
+            "if the project comes with its own copy or fork, run `pip install -e .` in that clone",
             as_of("the code's"),
         ]
     else:

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 from torchtriage.catalogue.packages.evidence import TORCH, Error
 from torchtriage.catalogue.packages.mismatch import moving, upgrade
+from torchtriage.catalogue.stack.extensions import never_built
 from torchtriage.catalogue.stack.installing import either
 from torchtriage.engine import commands, invocation
 from torchtriage.engine.naming import short_path
-from torchtriage.knowledge.packages import is_extension
+from torchtriage.knowledge.packages import is_compiled, is_extension
 from torchtriage.knowledge.releases import companion_for
 from torchtriage.model.diagnosis import Advice, Diagnosis
 from torchtriage.model.report import Fix
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 _SHIP_WHEELS = ("bitsandbytes", "xformers", "vllm")
 _ISOLATED_BUILD = r"pip-(?:build-env|req-build|install)-|Getting requirements to build \w+ did not run|/uv/builds-v\d"
 _NEEDED_TO_BUILD = ("torch", "numpy", "Cython", "packaging", "pkg_resources", "psutil")
+_FLAG = r"(?i)assert (?:has_(\w+)|(?:is_)?(\w+?)_(?:available|installed)(?:\(\))?)"
 _PARENTS = 3  # folders above the script in which the project's root may be
 
 
@@ -36,6 +38,8 @@ class PackageMissing(Diagnosis, id="package-missing"):
     from the import's: `cv2` is `opencv-python`. A project's own modules are found only from its root.
     Fix: Install it with that interpreter's `python -m pip`. For a clone, use `pip install -e .` or PYTHONPATH.
     """
+
+    of_any_framework = True
 
 
 def absent(error: Error, module: str, caller: Package | None) -> Diagnosis:
@@ -52,6 +56,8 @@ def absent(error: Error, module: str, caller: Package | None) -> Diagnosis:
         return PackageMissing.likely(f"the project's own `{top}` is not on Python's path", *_on_the_path(error, root))
     if unusual := special(parties, top):
         return PackageMissing.certain(f"`{top}` is not installed{where}", unusual)
+    if is_compiled(top) and not package.is_known:
+        return never_built(top)
     wanted = _declared(error, package, caller)
     if wanted is None and not package.is_known:
         return PackageMissing.likely(f"no module `{module}` is installed{where}", *_without_a_name(error, top, caller))
@@ -164,8 +170,32 @@ def _without_a_name(error: Error, top: str, caller: Package | None) -> list[Advi
         f"install the distribution that {source} requirements name for it, with `python -m pip install` in that "
         "environment; one that merely has the import's name may be a stranger's",
         f"or upgrade {caller.name}" if caller else None,
-        "if it comes from a clone or a submodule, run `pip install -e .` there, or put that folder on PYTHONPATH",
+        "if it comes from a clone or a submodule, build it there with `pip install -e .`, or put that folder on "
+        "PYTHONPATH",
     ]
+
+
+def after_a_guarded_import(error: Error) -> Diagnosis | None:
+    """Return the diagnosis where an import failed inside `try`, and a later line needs its name or asserts its flag."""
+    code = error.frames[-1].code if error.frames else ""
+    unset = error.says(r"^name (\w+) is not defined")
+    flag = error.type in ("AssertionError", "") and not error.words and re.fullmatch(_FLAG, code)
+    empty = error.says("^NoneType object") and re.search(
+        r"\b(amp)\.(?:initialize|scale_loss)|\b(flash_attn)\w*\(", code
+    )
+    name = next(filter(None, found.groups())).lower() if (found := unset or flag or empty) else ""
+    if unset and is_compiled(name) and not name.startswith("cuda_"):
+        return never_built(name)
+    parts = {"amp": "apex"}.get(name, name).split("_")
+    packages = (error.parties.package("_".join(parts[:count])) for count in range(len(parts), 0, -1))
+    package = next((one for one in packages if is_extension(one.name) or (flag and one.is_known)), None)
+    if package is None or package.distribution or package.name in (*TORCH, "python"):
+        return None
+    return PackageMissing.likely(
+        f"the code needs {package.name}, whose import failed earlier inside `try`",
+        installing(error.parties, package, None, None),
+        f"if it is installed, `import {package.module}` shows why it does not load",
+    )
 
 
 def part_absent(module: str) -> Diagnosis:
@@ -175,7 +205,7 @@ def part_absent(module: str) -> Diagnosis:
         f"a `{top}` was found, but without `{module}`",
         "if the project is a clone, run `pip install -e .` in it, which also builds its generated modules",
         f"otherwise install the version of {top} that the project names: upgrade it if the code is newer",
-        f"`print({top}.__path__)` shows whether another folder of that name was found first",
+        f"`print({top}.__path__)` shows whether an unrelated package or another folder of that name was found first",
     )
 
 

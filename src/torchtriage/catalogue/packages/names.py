@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 from torchtriage.catalogue.packages import broken, interpreter, mismatch, missing, overrides, shadowed
 from torchtriage.catalogue.packages.evidence import TORCH, Error
 from torchtriage.catalogue.packages.mismatch import PackageVersionMismatch, who
+from torchtriage.catalogue.stack.extensions import never_built
 from torchtriage.catalogue.stack.installing import either
+from torchtriage.knowledge.packages import is_compiled, is_extension
 from torchtriage.knowledge.versions import is_older, minor_of, numbers
 from torchtriage.model.diagnosis import Diagnosis, Unrecognized
 
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 
 _MODULE, _NAME = r"(?P<module>\w+(?:\.\w+)*)", r"(?P<name>\w+)"
 _WORDINGS = (
-    rf"[Nn]o module named {_MODULE}",
+    rf"[Nn]o module named {_MODULE}\b(?!-)",
     rf"cannot import name {_NAME}(?: from (?:partially initialized module )?{_MODULE})?",
     rf"\bmodule (?!object ){_MODULE} (?:from .{{1,400}}? )?has no attribute {_NAME}",
     rf"^No {_MODULE} attribute {_NAME}",
@@ -27,6 +29,11 @@ _WORDINGS = (
     rf"^{_NAME} has been moved to the (?P<module>pydantic)-settings package",
 )
 _PICKLED = rf"^Cant get attribute {_NAME} on <module {_MODULE} from \S+-packages"
+# Of packages without a history: what nearly every program calls first.
+_IN_EVERY_RELEASE = (
+    "wandb.init", "evaluate.load", "onnxruntime.InferenceSession", "cv2.imread", "cv2.VideoCapture", "clip.load",
+    "whisper.load_model", "ffmpeg.input", "ffmpeg.probe",
+)  # fmt: skip
 _ITS_FILE = r"\((?:[A-Za-z]:|[/.~]).*\.py\b"
 _HOSTS_MODULES = ("modules", "comfy", "comfy_extras", "nodes", "folder_paths", "server", "execution", "ldm", "sgm")
 # Many projects have folders of these names.
@@ -54,6 +61,8 @@ def lacking(error: Error) -> Diagnosis | None:
     is_python_2 = error.type == "ImportError" and "named '" not in error.message  # it names the whole of the import
     is_absent = not name and ("." not in said["module"] or is_python_2)
     caller = error.parties.owner(frame)
+    if caller and frame and not frame.package and caller.module == module.partition(".")[0]:
+        caller = None  # a clone lacks what its build generates
     if wrapper := error.says(r"^Failed to import (\w+)\."):  # a lazy import, whose own traceback was left out
         caller = error.parties.package(wrapper[1])
     return of_name(error, module, name, caller, is_absent)
@@ -62,12 +71,14 @@ def lacking(error: Error) -> Diagnosis | None:
 def of_name(
     error: Error, module: str, name: str | None, caller: Package | None, is_absent: bool = False
 ) -> Diagnosis | None:
+    from torchtriage.knowledge.ecosystem import distributions_of
+
     parties, top = error.parties, module.partition(".")[0]
     full, callee = f"{module}.{name}" if name else module, parties.package(module)
     if not is_absent and (hidden := shadowed.shadowed(error, module)):
         return hidden
     if top in TORCH and not is_absent:
-        return None  # torch's own names have their own table
+        return _of_torch(error, full, callee, caller)
     if damaged := broken.damaged(error, module):
         return damaged
     is_standard = callee.name == "python" or top in sys.stdlib_module_names
@@ -79,12 +90,14 @@ def of_name(
         return namesake
     if is_absent or (not name and callee.is_known and not parties.package(top).is_known and not callee.distribution):
         return _absent(error, module, callee, caller)
+    if is_compiled(full) and error.type != "AttributeError":
+        return never_built(full)
     if error.says(r"\(unknown location\)"):
-        if (caller and caller.module == top) or callee.distribution or (callee.history and module != top):
+        if (caller and caller.module == top) or callee.distribution or (callee.is_known and module != top):
             return broken.inconsistent(error, callee, f"the folder of `{module}` has no __init__.py")
         return shadowed.bare_folder(module)
     if caller and caller.module == top:
-        if error.says("partially initialized") and not parties.in_notebook:
+        if error.says("partially initialized") and not (parties.in_notebook or len(distributions_of(top)) > 1):
             return None  # something else has failed first, or imports it in a circle
         return broken.inconsistent(error, callee, f"{callee} lacks its own `{full}`")
     if error.says("partially initialized") and not error.says("-packages") and not error.frames[-1:]:
@@ -92,6 +105,17 @@ def of_name(
     if callee.history and (found := _by_history(error, full, callee, caller)):
         return found
     return _without_history(error, module, name, callee, caller)
+
+
+def _of_torch(error: Error, full: str, torch: Package, caller: Package | None) -> Diagnosis | None:
+    """torch's public names have their own table. Packages also import private ones, which come and go."""
+    if caller is None or caller.name in TORCH or error.says("partially initialized") or full.count(".") < 2:
+        return None
+    return PackageVersionMismatch.likely(
+        f"{caller} uses `{full}`, which the installed {torch} lacks",
+        mismatch.upgrade(error.parties, caller),
+        f"or, if it is the newer of the two, upgrade {torch.name} or install an older {caller.name}",
+    )
 
 
 def _absent(error: Error, module: str, callee: Package, caller: Package | None) -> Diagnosis:
@@ -122,7 +146,8 @@ def _by_history(error: Error, full: str, callee: Package, caller: Package | None
         return None
     if not good:
         return None if caller else _never_there(error, full, callee)
-    if error.type == "AttributeError" and callee.history.is_module(full) and releases[-1] in good:
+    is_there = callee.release in good or not caller  # a library would have imported it, where that is needed
+    if error.type == "AttributeError" and callee.history.is_module(full) and releases[-1] in good and is_there:
         return Unrecognized.certain(f"`{full}` is a module, which has not been imported", f"add `import {full}`")
     # A patch release that was not surveyed may differ from the last of its series.
     is_surveyed = callee.distribution and callee.version in [one.version for one in good]
@@ -156,6 +181,8 @@ def _without_history(
     error: Error, module: str, name: str | None, callee: Package, caller: Package | None
 ) -> Diagnosis | None:
     parties, full = error.parties, f"{module}.{name}" if name else module
+    if full in _IN_EVERY_RELEASE and not parties.installed:
+        return _not_the_package(error, full, callee)
     is_inside = any(f"/{callee.module}/" in f"/{frame.path}" for frame in error.frames[-1:])
     if is_inside and not (name or caller or parties.installed):
         return missing.part_absent(module)  # a clone lacks a module of its own
@@ -167,6 +194,8 @@ def _without_history(
     if not caller and (meant := _meant(error, full)):
         return typo(full, meant, f"{callee} has no")
     skew = mismatch.undated(error, f"{who(caller)} uses `{full}`, which the installed {callee} lacks", callee, caller)
+    if callee.is_known and not (callee.version or callee.name.replace("-", "_") == callee.module.lower()):
+        skew = skew.advising(f"if you installed `{callee.module}` by that name, replace it with {callee.name}")
     if caller or is_installed:
         return skew
     # Nothing shows whether the module is a package's or the project's.
@@ -178,11 +207,44 @@ def _without_history(
     return skew if is_imported or not error.frames else None
 
 
+def _not_the_package(error: Error, full: str, package: Package) -> Diagnosis:
+    """Return the diagnosis where a module lacks the very thing that it is imported for."""
+    from torchtriage.knowledge.ecosystem import distributions_of
+
+    if len(distributions_of(package.module)) > 1:
+        return broken.inconsistent(error, package, f"every {package.name} has `{full}`")
+    if package.name == package.module and package.is_known:
+        return shadowed.without_its_file(full)
+    right = missing.special(error.parties, package.module) or missing.installing(error.parties, package, None, None)
+    return missing.PackageMissing.likely(
+        f"this `{package.module}` has no `{full}`, so it is an unrelated package or a local file of that name",
+        f"uninstall `{package.module}`, or rename the file",
+        right,
+    )
+
+
+def undefined(error: Error) -> Diagnosis | None:
+    """Return the mismatch where a library uses a name that it imports only if another package is recent enough."""
+    said, parties = error.says(r"^name (\w+) is not defined"), error.parties
+    library = parties.owner(error.frames[-1]) if said and error.frames else None
+    if not (said and library and library.history):
+        return None
+    wanted = library.release or library.history.releases[-1]
+    others = (parties.named(one.name) for one in (*wanted.requires, *wanted.supports))
+    home = next((one for one in others if one.history and one.history.named(said[1])), None)
+    if home is None:
+        return None
+    if parties.installed and not home.distribution:
+        return missing.absent(error, home.module, library)
+    message = f"{library} needs `{said[1]}` of {home.name}, which is too old or not installed"
+    return PackageVersionMismatch.likely(message, mismatch.upgrade(parties, home))
+
+
 def _is_installed(error: Error, package: Package) -> bool:
     if error.parties.installed:
         return package.distribution is not None
     in_a_site = error.says("-packages") or any(frame.package == package.module for frame in error.frames)
-    return bool(in_a_site or package.is_known or package.version)
+    return bool(in_a_site or package.is_known or package.version or is_extension(package.module))
 
 
 def _meant(error: Error, full: str) -> str | None:
@@ -202,6 +264,10 @@ def _in_python(error: Error, full: str, caller: Package | None) -> Diagnosis | N
     good = known and known.having(full)
     if known and good == () and not caller and (meant := known.nearest(full)):
         return typo(full, meant, "Python has no")
+    # Python's own code asks only for what this system has; a program may ask Windows for `os.fork`.
+    asks_itself = error.frames and error.frames[-1].package == "python" and error.says("^module ")
+    if known and good and len(good) == len(known.releases) and asks_itself:
+        return shadowed.without_its_file(full)
     if not (known and good) or len(good) == len(known.releases):
         return missing.not_built(error.parties, full) if re.fullmatch(r"_\w+|tkinter", full) else None
     first, last = good[0].series, good[-1].series

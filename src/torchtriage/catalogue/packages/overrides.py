@@ -22,6 +22,8 @@ _A_MODELS_FORWARD = "transformers.LlamaForCausalLM.forward"
 _SIGNATURE = r"""(?x) (?P<function>[\w.<>]{1,200})\(\)\ (?: got\ an\ unexpected\ keyword\ argument\ (?P<name>\w+)
     | takes\ (?:from\ \d+\ to\ )?\d+\ positional | missing\ \d+\ required\ positional )"""
 _CALLS_BACK = r"\bself\.{method}\(|\b(?:fn|hook_fx|callback\.\w+)\("
+WRITTEN_BY_USERS = r"forward|<lambda>|__call__|__getitem__|\w+_(?:step|fn|func|function)|compute_metrics|collate\w*"
+"""Functions that a library is given to call. If one takes other arguments, that is as often its author's slip."""
 _WRAPPERS = ("python", "torch", "peft", "accelerate", "deepspeed")
 
 
@@ -54,7 +56,8 @@ def overridden(error: Error) -> Diagnosis | None:
         what = f"`{function}` does not take `{name}`, so it was written for {{when}}"
         edit = f"add `{name}=None` to its parameters; if it is a package's or a model's, update that"
         return mismatch.dated(error, what, library, earlier, None, edit)
-    if references and calls_back and not (is_model or is_bare or said["name"]):
+    is_callback = not owner and re.fullmatch(WRITTEN_BY_USERS, method)
+    if references and calls_back and not (is_model or is_bare or is_callback or said["name"]):
         what = f"{library} calls `{function}` with other arguments than it takes, so it was written for another release"
         found = mismatch.undated(error, what, library, None)
         return found.advising(f"or give `{method}` the parameters that it has in the installed {library.name}")
@@ -67,11 +70,16 @@ def _base_of(owner: str) -> str | None:
 
 def inherited(error: Error, owner: str, name: str) -> Diagnosis | None:
     """Return the mismatch where an object lacks what its base class had in some releases."""
-    base, library = _base_of(owner), error.parties.package("transformers")
+    library, asker = error.parties.package("transformers"), error.parties.owner(error.frame_using(name))
+    base = _base_of(owner) or (_BASES[0][1] if error.hit.within(r"transformers/modeling_utils\.py", 2) else None)
     if not (base and library.history) or (error.parties.installed and not library.distribution):
         return None
     good = library.history.having(f"{base}.{name}")
     in_use = library.distribution or error.hit.case.mentions("transformers|pretrained") or "Model" in base
+    is_foreign = not (library.history.named(owner) or error.parties.is_own(owner))
+    if asker and asker.name == library.name and is_foreign and (good or _base_of(owner)):
+        what = f"{library} needs `{name}` of `{owner}`, which was written for an earlier release"
+        return mismatch.undated(error, what, library, None).advising(f"or update whatever defines `{owner}`")
     if not (good and in_use) or library.history.releases[-1] in good or library.release in good:
         return None
     what = f"`{owner}` relies on `{base.rpartition('.')[2]}.{name}`, which is only in {{when}}"
@@ -87,4 +95,15 @@ def plug_in(error: Error, what: str) -> Diagnosis | None:
     return PackageVersionMismatch.likely(
         f"the plug-in {owner_of(frame)} uses {what}, which this version of {host} lacks",
         f"update both {host} and the plug-in, or take the plug-in back to a commit of {host}'s date",
+    )
+
+
+def plug_in_among(error: Error, what: str) -> Diagnosis | None:
+    """Return the mismatch where a call fails beneath a plug-in. Plug-ins replace their host's functions, and age."""
+    frame = next((one for one in reversed(error.frames) if host_of(one)), None)
+    if frame is None:
+        return None
+    return PackageVersionMismatch.likely(
+        f"{what}: the plug-in {owner_of(frame)} was written for another version of {host_of(frame)} or of a package",
+        f"update both {host_of(frame)} and the plug-in; in a saved workflow, add its node anew",
     )

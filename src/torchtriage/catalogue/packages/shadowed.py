@@ -9,6 +9,9 @@ import sys
 from torchtriage.catalogue.packages.evidence import Error
 from torchtriage.engine.naming import short_path
 from torchtriage.model.diagnosis import Diagnosis
+from torchtriage.model.report import Fix
+
+_FROM_ITS_SOURCE = r"has loaded the torch/_C folder|Python from the parent directory|from its source (?:directory|tree)"
 
 
 class PackageShadowed(Diagnosis, id="package-shadowed"):
@@ -18,6 +21,8 @@ class PackageShadowed(Diagnosis, id="package-shadowed"):
     real one, by every library too. A local folder without `__init__.py` loses to an installed package instead.
     Fix: Rename the file, or run from another folder.
     """
+
+    of_any_framework = True
 
     @classmethod
     def by(cls, path: str, top: str, distribution: str | None = None) -> PackageShadowed:
@@ -48,8 +53,14 @@ def shadowed(error: Error, module: str) -> Diagnosis | None:
                 return hiding_the_project(top)
         return None
     installed_there = re.search(r"-packages|[/\\][Ll]ib(?:64)?[/\\](?:python[\d.]+[/\\])?\w+\.py", path)
-    if _is_file_for(top, path) and not installed_there and package.is_known:
+    # A script that imports its own name meets itself, half run.
+    meets_itself = error.says("partially initialized") and all(_is_file_for(top, one.file) for one in error.frames[:2])
+    if _is_file_for(top, path) and not installed_there and (package.is_known or package.version or meets_itself):
         return PackageShadowed.by(path, top, package.name).hedged()
+    is_a_folder = re.search(rf"[/\\]{top}[/\\]+__init__\.py$", path) and not installed_there
+    library = error.frames and error.frames[-1].package not in (None, "python", top)
+    if is_a_folder and library and package.is_known and top[:4] not in path.lower().rpartition(top)[0][-40:]:
+        return PackageShadowed.by(path, top, package.name).hedged()  # a library means the package, and this is no clone
     if error.says(rf"; {top} is not a package"):
         return PackageShadowed.by(f"a {top}.py beside the script", top, package.name).hedged()
     return None
@@ -59,6 +70,25 @@ def _is_file_for(top: str, path: str) -> bool:
     """A clone's own `wandb/wandb.py` is no rival of `wandb`."""
     *folders, name = re.split(r"[/\\]+", path)
     return name == f"{top}.py" and top not in folders
+
+
+def in_pythons_place(error: Error) -> Diagnosis | None:
+    """Return the diagnosis where the failing file bears the name of a module of the standard library."""
+    path = error.frames[-1].path if error.frames else ""
+    backport = re.search(r"-packages/(\w+)(?:/__init__)?\.py$", path)
+    if backport and backport[1] in sys.stdlib_module_names:
+        name = "enum34" if backport[1] == "enum" else backport[1]
+        fix = Fix(f"uninstall {name}", error.parties.uninstall(name))
+        return PackageShadowed.certain(f"an obsolete backport hides the standard library's `{backport[1]}`", fix)
+    return None
+
+
+def source_tree(error: Error) -> Diagnosis | None:
+    """Return the diagnosis where a package has noticed that it was imported from its own checkout."""
+    if not error.says(_FROM_ITS_SOURCE):
+        return None
+    message = "the package was imported from its source folder, which hides the installed one"
+    return PackageShadowed.certain(message, "run from another directory, or rename the clone")
 
 
 def hiding_the_project(top: str) -> Diagnosis:
@@ -84,4 +114,13 @@ def bare_folder(module: str) -> Diagnosis:
         "folder, rename it or run from elsewhere",
         "if it is the project's own, the checkout is incomplete: clone it again, with its submodules",
         "otherwise uninstall the package, delete what is left of its folder, and reinstall it",
+    )
+
+
+def without_its_file(full: str) -> Diagnosis:
+    top = full.partition(".")[0]
+    return PackageShadowed.likely(
+        f"every `{top}` has `{full}`, so a file or a folder of that name was imported in its place",
+        f"`print({top})` shows which: rename it",
+        f"if it is only a folder, `{top}` is not installed for this interpreter",
     )

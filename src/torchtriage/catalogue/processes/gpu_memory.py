@@ -3,6 +3,7 @@
 import re
 from dataclasses import astuple, dataclass
 
+from torchtriage.catalogue.processes.host_memory import HostOutOfMemory
 from torchtriage.engine import commands
 from torchtriage.engine.case import Hit
 from torchtriage.engine.rules import on, on_unknown
@@ -40,6 +41,10 @@ _SETTINGS = (
         "load a smaller or a quantized model, in half precision, or spread it with `device_map='auto'`",
     ),
 )
+_SAYS_FULL = r"""(?xi)
+      (?:out\ of|insufficient|not\ enough)\ (?:free\ )?(?:VRAM|(?:GPU|CUDA|video|device)\ (?:memory|RAM)) | CUDA\ OOM
+    | (?:out\ of|not\ enough)\ memory.{0,80}(?:prefill|batch|KV\ cache|mem-fraction) | PI_ERROR_OUT_OF_RESOURCES
+"""
 _SERVERS = r"(?i)vllm|sglang|comfyui|webui|fooocus|gradio"
 _RAISE_THE_CAP = "raise the share in `torch.cuda.set_per_process_memory_fraction`, or remove that call"
 _WHO_HOLDS_IT = Fix("see what else is on the GPU", "nvidia-smi")
@@ -175,6 +180,9 @@ def allocator(hit: Hit) -> Diagnosis:
     "No executable batch size found, reached zero",
     "Some modules are dispatched on the CPU or the disk",
     "You are trying to offload the whole model to the disk",
+    "We need an `offload_dir` to dispatch this model",
+    "had weights offloaded to the disk. Please provide",
+    "will be offloaded to disk, please pass along",
     "is larger than the {maximum number of tokens that can be stored in KV cache|available KV cache memory}",
     "Not enough memory for the {cache|sizing probe}:",
     "Not enough memory, use lower resolution",
@@ -182,6 +190,7 @@ def allocator(hit: Hit) -> Diagnosis:
     "not enough GPU video memory available",
     "UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
     "Triton Error [CUDA]: out of memory",
+    "Error out of memory at line {n:int} in file",
     "CUDA failed with error out of memory",
     "kIOGPUCommandBufferCallbackErrorOutOfMemory",
     "RuntimeError: Invalid buffer size:",
@@ -194,13 +203,21 @@ def reworded(hit: Hit) -> Diagnosis:
             "shorten the sequences, turn on gradient checkpointing, or quantize the model",
             "turn `auto_find_batch_size` off to see the first error and its figures",
         )
-    if re.search("dispatched|offload the whole", hit.message):
+    if re.search("dispatch|offload", hit.message):
         return GpuOutOfMemory.likely(
             "the model's weights do not fit in the free GPU memory, and the rest may not be offloaded",
             "use a smaller model or 4-bit quantization, or allow offloading (`llm_int8_enable_fp32_cpu_offload=True`)",
             _WHO_HOLDS_IT,
         )
     return GpuOutOfMemory.likely(_TOO_LARGE, _how_to_shrink(hit))
+
+
+@on("Cannot copy out of meta tensor")
+def offloaded_and_moved(hit: Hit) -> Diagnosis | None:
+    """`device_map="auto"` leaves on the meta device what does not fit."""
+    if not (said := hit.case.said("because they were offloaded to the")):
+        return None
+    return reworded(said).citing(said.evidence())
 
 
 @on("ran out of memory, skipping batch", in_long_logs=False)
@@ -210,10 +227,10 @@ def skipped_batch(hit: Hit) -> Diagnosis:
 
 @on_unknown
 def said_to_be_full(hit: Hit) -> Diagnosis | None:
-    words = (
-        r"(?i)(?:out of|insufficient|not enough) (?:free )?(?:VRAM|(?:GPU|CUDA|video|device) (?:memory|RAM))|CUDA OOM"
-    )
-    return reworded(hit).ranked(Standing.WEAK) if hit.error and re.search(words, hit.error.message[:400]) else None
+    text = hit.error.message[:400] if hit.error else ""
+    if re.search(r"(?i)GPUs? (?:may be|is|are) occupied|GPU memory was not properly cleaned up", text):
+        return exclusive_mode(hit)
+    return reworded(hit).ranked(Standing.WEAK) if re.search(_SAYS_FULL, text) else None
 
 
 def _fit(hit: Hit, total: float | None) -> Fix | None:
@@ -239,6 +256,8 @@ def _how_to_shrink(hit: Hit) -> str:
 )
 def driver_allocation(hit: Hit) -> Diagnosis:
     """The driver's own error has no figures. From 1.0 on it means that not even a context would fit."""
+    if hit.within(r"\.pin_memory\(", 1):
+        return HostOutOfMemory.likely("no more RAM can be pinned for the GPU", "turn `pin_memory` off, or offload less")
     at_start = hit.within(r"_lazy_(?:init|new)|set_device|mem_get_info|serialization\.py", 3) or crowded(hit)
     held = GpuMemoryHeldElsewhere.likely("the GPU was already full when this process came to use it", _WHO_HOLDS_IT)
     too_large = GpuOutOfMemory.likely(_TOO_LARGE, _SHRINK)

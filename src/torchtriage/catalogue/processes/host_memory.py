@@ -102,12 +102,27 @@ def oom_killer(hit: Hit) -> Diagnosis:
     "Cannot allocate memory",
     "std::bad_alloc",
     ": bad allocation",
+    "(-4:Insufficient memory)",
+    "Too large swap space",
+    "because it was killed by your OS due to running out of RAM",
     LinePattern("MemoryError", r"(?<![A-Za-z])(?:_Array)?MemoryError\b"),
 )
 def system_allocation(hit: Hit) -> Diagnosis | None:
     if not hit.case.about_training or re.search(r"DefaultCPUAllocator|ibv_|cudaError", hit.message):
         return None
     return HostOutOfMemory.likely("the machine ran out of RAM", "load data lazily, and use fewer workers")
+
+
+@on(
+    "Killed signal terminated program {cc1plus|cicc}",
+    "internal compiler error: Killed (program",
+    "Killed{...12}ninja: build stopped",
+)
+def compiler_killed(hit: Hit) -> Diagnosis:
+    diagnosis = HostOutOfMemory.likely(
+        "the compiler was killed for its RAM", "compile fewer files at once: `MAX_JOBS=1`"
+    )
+    return diagnosis.explaining(text="compil|build|exit status|subprocess")
 
 
 @on("One of the subprocesses has abruptly died during map operation")

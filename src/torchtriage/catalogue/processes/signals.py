@@ -28,6 +28,7 @@ _OUT_OF_TIME = (
     "TERM_{RUNLIMIT|CPULIMIT|DEADLINE|WINDOW}",
     "was active {on the node longer than the|longer than} specified deadline",
     "MaxRuntimeExceeded",
+    "Job not requeued because: timed-out",
 )
 _PREEMPTED = (
     "CANCELLED AT {...40}DUE TO {PREEMPTION|JOB REQUEUE}",

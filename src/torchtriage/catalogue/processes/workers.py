@@ -48,7 +48,7 @@ class UnpicklableWorkerObject(Diagnosis, id="unpicklable-worker-object"):
     """
 
 
-@on("Cannot re-initialize CUDA in forked subprocess")
+@on("Cannot re-initialize CUDA in forked subprocess", "you need to avoid running any instruction using `torch.cuda`")
 def forked(hit: Hit) -> Diagnosis:
     loader = hit.within(r"utils/data/") or hit.case.mentions("DataLoader")
     return CudaInForkedProcess.certain(

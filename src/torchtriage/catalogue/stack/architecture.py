@@ -223,7 +223,7 @@ def pytorch_refuses_architecture(hit: Hit) -> Diagnosis | None:
     "CUDNN_STATUS_NOT_SUPPORTED_ARCH_MISMATCH",
     "device kernel image is invalid",
     "CUDA_ERROR_NO_BINARY_FOR_GPU",
-    "CUDA error: named symbol not found",
+    "{CUDA error:|Error} named symbol not found",
     "invalid device symbol",
     "Cuda failure 209",
     "CUDA kernel failed : {209|8|98}",
@@ -232,11 +232,17 @@ def pytorch_refuses_architecture(hit: Hit) -> Diagnosis | None:
 )
 def no_code_for_gpu(hit: Hit) -> Diagnosis | None:
     case = hit.case
-    if case.facts.stack.vendor == "rocm":
-        return None
+    if case.facts.stack.vendor == "rocm" or "HIP error" in hit.message:
+        return Unrecognized.undecided(
+            "this ROCm build has no code for the GPU",
+            "install a build for its `gfx` target (`rocminfo` names it), or pass it off as a supported one of its "
+            "generation: `HSA_OVERRIDE_GFX_VERSION=10.3.0` for RDNA 2, `11.0.0` for RDNA 3",
+        )
     if fault := unsupported_gpu(case):
         return fault
-    name = extension_in(hit)
+    name = extension_in(hit) or (
+        "bitsandbytes" if re.search(r"at line \d+ in file \S*csrc.ops\.cu", hit.message) else None
+    )
     own_kernel = re.search(r"/csrc/(?!autograd|jit)|_(?:cuda|kernel)\.cu", hit.message) and "/aten/" not in hit.message
     if name or own_kernel or re.search(_EXTENSION_ERROR, hit.message, re.I) or hit.within(_EXTENSION_CALL, 1):
         return ExtensionWrongArch.in_log(hit, name)
@@ -277,10 +283,12 @@ def cufft_on_ada(hit: Hit) -> Diagnosis | None:
 
 
 def cuda_9_on_turing(hit: Hit) -> Diagnosis | None:
-    """Only CUDA 9 builds fail at start-up with an invalid argument, whichever toolkit is installed beside them."""
+    """Only CUDA 9 builds fail there at start-up or in any matrix product, whichever toolkit is beside them."""
     stack = running_stack(hit.case)
     is_turing = any(gpu.capability == _TURING for gpu in stack.gpus)
-    if not (is_turing and "THCGeneral" in hit.message and "invalid argument" in hit.message):
+    at_start = "THCGeneral" in hit.message and "invalid argument" in hit.message
+    in_cublas = "THCBlas" in hit.message and "failed to execute" in hit.message and not (stack.torch or stack.cuda)
+    if not (is_turing and (at_start or in_cublas)):
         return None
     fault = unsupported_gpu(hit.case, replace(stack, cuda="9.0"))
     return fault and fault.hedged().noting("the wheel's own CUDA counts, not the system's toolkit")

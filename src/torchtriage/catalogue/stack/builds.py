@@ -27,6 +27,7 @@ _LAST_WHEELS = {
     "2.2.2": "the list ends at 2.2.2 on an Intel Mac, or for an x86_64 Python under Rosetta",
     "2.6.0": "the list ends at 2.6.0 where glibc is older than 2.28",
 }
+_NO_GPU = "without an NVIDIA GPU, use the device `cpu` or `mps`"
 _SHORT_PASTE = 12  # lines; a longer one shows why pip failed
 
 
@@ -56,7 +57,7 @@ class CpuOnlyBuild(Diagnosis, id="cpu-only-build"):
             return diagnosis.advising(card[1])
         if stack.gpus or stack.torch:
             return diagnosis.advising(*way_out(stack)[:2])
-        return diagnosis.advising(commands.env("find the build for this GPU"))
+        return diagnosis.advising(commands.env("install a CUDA build; to find the one for this GPU"), _NO_GPU)
 
 
 class NoWheelForPlatform(Diagnosis, id="no-wheel-for-platform"):
@@ -66,6 +67,8 @@ class NoWheelForPlatform(Diagnosis, id="no-wheel-for-platform"):
     exist only on PyTorch's own index.
     Fix: Use a Python that the release supports, a release that supports this Python, or the index that holds the tag.
     """
+
+    of_any_framework = True
 
 
 @on_stack[Part.CUDA_SUPPORT]

@@ -15,6 +15,7 @@ from torchtriage.model.stack import Stack
 from torchtriage.stack.judgement import Part, on_stack
 
 _TORCH_NEEDS_GCC_9 = "2.2-"
+_FOR_PYTHON = r"nvcc|triton|specify via CC|find MSVC|build_ext|pip install|build(?:ing)? wheel|pyproject|setup\.py"
 _EMBEDDED = r"python_embedd?ed"
 
 
@@ -28,7 +29,7 @@ class HostCompilerUnsupported(Diagnosis, id="host-compiler-unsupported"):
 
     @classmethod
     def absent(cls, windows: bool) -> Diagnosis:
-        msvc = "install Visual Studio's C++ build tools, and run from their x64 prompt"
+        msvc = "install Visual Studio's C++ build tools with the Windows SDK, and run from their x64 prompt"
         return cls.certain("no C or C++ compiler was found", msvc if windows else "install gcc and g++")
 
 
@@ -84,13 +85,13 @@ def triton_cannot_compile(hit: Hit) -> Diagnosis:
 def _too_new(newest: int | None = None) -> Diagnosis:
     return HostCompilerUnsupported.certain(
         "the C++ compiler is newer than this CUDA toolkit accepts" + (f" (GCC {newest} at most)" if newest else ""),
-        _use_gcc(newest) if newest else "install an older one and name it in CC and CXX",
+        _use_gcc(newest) if newest else "install an older GCC and name it in CC and CXX",
         "or move to a later toolkit",
     )
 
 
 def _too_old(wanted: int | None = None) -> Diagnosis:
-    advice = _use_gcc(wanted) if wanted else "install a newer one and name it in CC and CXX"
+    advice = _use_gcc(wanted) if wanted else "install a newer GCC and name it in CC and CXX"
     return HostCompilerUnsupported.certain("the C++ compiler is too old for this PyTorch's headers", advice)
 
 
@@ -110,11 +111,11 @@ def unfit_gcc(stack: Stack) -> Iterator[Diagnosis]:
 
 
 def _on_message(*wordings: str, fault: Callable[[Hit], Diagnosis], only_warns: bool = False) -> None:
-    """Add a detector for words that any C++ build can print, so that they count only in a build for PyTorch."""
+    """Add a detector for words that any C++ build can print, so that they count only in a build for Python."""
 
     @on(*wordings)
     def unfit_compiler(hit: Hit) -> Diagnosis | None:
-        if not (hit.case.about_training or hit.case.logged("nvcc|triton")):
+        if not (hit.case.about_training or hit.case.logged(_FOR_PYTHON)):
             return None
         diagnosis = fault(hit).hedged().ranked(Standing.WARNING) if only_warns else fault(hit)
         return diagnosis.explaining(text=BUILD_FAILED + "|WinError 2" + "|Segmentation" * only_warns)
@@ -150,6 +151,9 @@ _on_message(
     "Cannot find compiler 'cl.exe' in PATH",
     "Microsoft Visual C++ 14.0 {or greater |}is required",
     "Could not find MSVC/GCC/CLANG installation",
+    "Failed to find {MSVC|Windows SDK}",
+    "Cannot open include file: '{corecrt|io|basetsd|stddef|stdio|assert|windows}.h'",
+    "running build_ext{...200}error: [WinError 2]",
     "Failed to find C compiler",
     "No working C++ compiler found",
     "Compiler: cl is not found",
@@ -158,8 +162,11 @@ _on_message(
     "{g++|c++|gcc}: {command |}not found",
     "command '{gcc|g++|cl.exe|x86_64-linux-gnu-gcc}' failed: {No such file|None}",
     "Failed to preprocess host compiler properties",
+    "CMAKE_{C|CXX}_COMPILER not set, after EnableLanguage",
+    "No CMAKE_{C|CXX}_COMPILER could be found",
     fault=lambda hit: HostCompilerUnsupported.absent(
-        windows=hit.case.facts.stack.os == "windows" or bool(re.search(r"\bcl\b|Visual", hit.message))
+        windows=hit.case.facts.stack.os == "windows"
+        or bool(re.search(r"\bcl\b|Visual|MSVC|Win|include file", hit.message))
     ),
 )
 _on_message(

@@ -47,7 +47,7 @@ def library_status(hit: Hit) -> Diagnosis | None:
     status = hit["status"].upper()
     if hit.is_warning or status == "SUCCESS" or "ARCH_MISMATCH" in status:
         return None
-    fault = unsupported_gpu(hit.case) or outdated_driver(hit.case) or cufft_on_ada(hit)
+    fault = unsupported_gpu(hit.case) or outdated_driver(hit.case) or cufft_on_ada(hit) or cuda_9_on_turing(hit)
     return fault or _without_a_stack_fault(hit, status).ranked(Standing.WEAK)
 
 

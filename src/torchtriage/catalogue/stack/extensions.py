@@ -13,7 +13,6 @@ from torchtriage.engine import commands
 from torchtriage.engine.case import Hit
 from torchtriage.engine.rules import on
 from torchtriage.knowledge.architectures import read_arch_list
-from torchtriage.knowledge.packages import EXTENSIONS
 from torchtriage.knowledge.releases import cuda_variants
 from torchtriage.knowledge.versions import dotted, is_older
 from torchtriage.model.diagnosis import Advice, Diagnosis, Standing
@@ -23,11 +22,6 @@ from torchtriage.stack.builds import cuda_of
 from torchtriage.stack.commands import arch_list_command
 from torchtriage.stack.judgement import Part, on_stack
 from torchtriage.stack.names import the_gpu
-
-_COMPILED_MODULE = (
-    r"(?:^|\.)(?:_C|_ext|\w{1,60}_(?:cuda|ext|cpp|kernels?)|amp_C|apex_C|MultiScaleDeformableAttention|cuda_\w{1,40})$"
-    rf"|(?:^|\.)_(?:{EXTENSIONS})$"
-)
 
 
 class ExtensionWrongArch(Diagnosis, id="extension-wrong-arch"):
@@ -133,9 +127,10 @@ def arch_list_misses_gpu(stack: Stack) -> Iterator[Diagnosis]:
         yield fault if stack.nvcc else fault.ranked(Standing.WARNING)
 
 
-@on("but your GPU has capability {...10} (too new)")
+@on("but your GPU has capability {...10} (too new)", "hopper{/|}flash_fwd_launch_template.h:{n:int}): invalid argument")
 def xformers_predates_the_gpu(hit: Hit) -> Diagnosis:
-    return ExtensionWrongArch.in_log(hit, "xformers").explaining(GpuLacksFeature, text="No operator found")
+    fault = ExtensionWrongArch.in_log(hit, "xformers").advising("or upgrade xformers, or uninstall it")
+    return fault.explaining(GpuLacksFeature, text="No operator found")
 
 
 def _without_cuda(hit: Hit, name: str = "", what: str = "{} was built without CUDA") -> Diagnosis:
@@ -157,41 +152,51 @@ def _without_cuda(hit: Hit, name: str = "", what: str = "{} was built without CU
     "requires cuda extensions",
     "not implemented for CPU ONLY build",
     "was installed without --cuda_ext",
+    "Device API {gpu|cuda} is not enabled",
     "Could not run '{op:word}' with arguments from the 'CUDA' backend",
 )
 def no_cuda_part(hit: Hit) -> Diagnosis | None:
     is_torchs = re.search(r"Torch (?:is |was )?not compiled", hit.message, re.I)
     if is_torchs or re.match(f"aten::|quantized::|{COMPANION_NAMES}", hit["op"]):
         return None
-    return _without_cuda(hit, hit["op"].partition("::")[0])
+    fault = _without_cuda(hit, hit["op"].partition("::")[0])
+    return fault.advising("or install its build with CUDA, which often has a name or an index of its own")
 
 
-@on(
-    "name '_C' is not defined",
-    "Cannot import '{...40}_C'. Please make sure",
-    "cannot import name '{module:word}' from",
-    "cannot import name {module:word}",
-    "No module named '{module:word}'",
-    "No module named {module:word}",
-)
+@on("name '_C' is not defined", "Cannot import '{...40}_C'. Please make sure")
 def no_compiled_part(hit: Hit) -> Diagnosis | None:
-    case, module = hit.case, hit["module"]
-    fault = _without_cuda(hit, module, "the compiled part of {} is missing")
-    if not module:  # torch itself lacks `_C` when it is imported again after a failed import
-        return None if hit.within(r"torch/__init__\.py", 1) else fault
-    if not re.search(_COMPILED_MODULE, module) or re.search(r"\btorch(?:vision)?(?:\._C|')", hit.message):
-        return None
-    return fault.hedged() if re.search("_C|cuda", module) or case.about_training or case.mentions(EXTENSIONS) else None
+    """torch itself lacks `_C` when it is imported again after a failed import."""
+    fault = _without_cuda(hit, what="the compiled part of {} is missing")
+    return None if hit.within(r"torch/__init__\.py", 1) else fault
+
+
+def never_built(module: str = "") -> Diagnosis:
+    """Return the diagnosis for a compiled module that is not there at all."""
+    what = f"the extension `{module}`" if module else "an extension"
+    with_operators = "install the mmcv with operators: `mim install mmcv-full` for 1.x, `mim install mmcv` for 2.x"
+    return ExtensionBuiltWithoutCuda.likely(
+        f"{what} has not been built for the interpreter that ran",
+        with_operators if module.startswith("mmcv") else None,
+        "compile it in its source folder, with `pip install --no-build-isolation -e .` or the project's `make.sh` or "
+        "`setup.py`; that needs `nvcc`, with `CUDA_HOME` set (and without a GPU, `FORCE_CUDA=1`)",
+        "for Apex, build it with `--cpp_ext` and `--cuda_ext`" if re.match("fused_|amp_C|apex", module) else None,
+        "if it is installed, run from another folder than the clone, whose own copy has no binary",
+    ).explaining(text=r"_C\b|compile|cuda")
 
 
 @on("torch_extensions/{...120}.so: cannot open shared object file")
-def never_built(hit: Hit) -> Diagnosis:
+def build_left_nothing(hit: Hit) -> Diagnosis:
     """This is an echo where the build's own error is shown."""
     return ExtensionBuiltWithoutCuda.likely(
         "an extension that is compiled at its first use left no library: its build failed, here or in another process",
         "delete its folder in `torch_extensions` and run one process, to see the compiler's error; the build needs "
         "ninja, g++ and an nvcc of torch's CUDA",
     ).ranked(Standing.FALLBACK)
+
+
+@on("ops were compiled and installed with a different version than what is being used")
+def ops_for_another_torch(hit: Hit) -> Diagnosis:
+    return ExtensionAbiMismatch.in_log(hit, "deepspeed")
 
 
 @on("Cannot load Graphbolt C++ library", "Cannot find DGL C++ {graphbolt|sparse} library")

@@ -31,7 +31,13 @@ class CudaLibraryMissing(Diagnosis, id="cuda-library-missing"):
     def in_log(cls, case: Case, library: str, package: str | None) -> Diagnosis:
         is_torchs = package in (None, "torch", "nvidia")
         advice = reinstall(case.facts.stack) if is_torchs else f"install the build of {package} for PyTorch's CUDA"
-        fault = cls.of([library], package).advising(advice, commands.env("see what is installed"))
+        major = re.fullmatch(r"lib(cudnn|cudart|cublas)\w*\.so\.(\d+)[\d.]*", library)
+        wanted = major and f"{'cuDNN' if major[1] == 'cudnn' else 'CUDA'} {major[2]}"
+        other = wanted and (
+            f"whatever needs it was built for {wanted}: reinstall or rebuild it to match PyTorch's, or install "
+            f"{wanted} and put its folder on LD_LIBRARY_PATH"
+        )
+        fault = cls.of([library], package).advising(advice, other, commands.env("see what is installed"))
         return fault.explaining(text=r"cudnn|cublas|nvrtc|Failed to import")
 
 
@@ -76,7 +82,12 @@ def driver_library_not_linked(hit: Hit) -> Diagnosis:
     ).explaining(text=r"compil|build|exit status")
 
 
-@on("CUDA Setup failed despite {GPU|CUDA} being available", "libbitsandbytes_cpu.so: undefined symbol")
+@on(
+    "CUDA Setup failed despite {GPU|CUDA} being available",
+    "CUDA SETUP: Setup Failed!",
+    "Configured CUDA binary not found at",
+    "libbitsandbytes_cpu.so: undefined symbol",
+)
 def bitsandbytes_without_cuda(hit: Hit) -> Diagnosis | None:
     """Some releases only print this, and a job that quantizes nothing goes on."""
     diagnosis = CudaLibraryMissing.likely(
@@ -85,3 +96,11 @@ def bitsandbytes_without_cuda(hit: Hit) -> Diagnosis | None:
         Fix("see what it looks for, and add that folder to `LD_LIBRARY_PATH`", "python -m bitsandbytes"),
     )
     return diagnosis.explaining(text="bitsandbytes").ranked(Standing.WEAK) if hit.error else None
+
+
+@on(LinePattern("cannot find -lcu", r"cannot find -l(?P<library>cu(?:dart|rand|blas|fft|file|sparse|solver|dnn))"))
+def toolkit_library_not_linked(hit: Hit) -> Diagnosis:
+    return CudaLibraryMissing.certain(
+        f"the linker does not find the toolkit's `lib{hit['library']}.so`",
+        "add the folder that holds it to `LIBRARY_PATH`: conda's toolkit has `lib`, where builds look in `lib64`",
+    ).explaining(text=r"compil|build|exit status")

@@ -2,6 +2,7 @@
 
 import re
 
+from torchtriage.catalogue.packages.broken import PackageBroken
 from torchtriage.catalogue.stack.companions import COMPANION_NAMES, mismatched_companion
 from torchtriage.catalogue.stack.evidence import extension_in
 from torchtriage.catalogue.stack.extensions import ExtensionAbiMismatch
@@ -15,7 +16,7 @@ from torchtriage.stack.binaries import demangled
 
 _CUDA_LIBRARY = (
     r"(?:lib)?(?:cudart|cublas|cudnn|cufft|curand|cusolver|cusparse|cupti|cufile|nccl|nvrtc|nvjitlink"
-    r"|nvtoolsext|nvshmem|nvtx|npp|nvjpeg)"
+    r"|nvtoolsext|nvshmem|nvtx|npp|nvjpeg|nvinfer)"
 )
 _CUDA_SYMBOL = (
     r"_{0,2}(?:nccl|cublas|cudnn|cusparse|cusolver|nvJitLink|cuda[A-Z]|cupti|nvrtc|nvshmem|cufft)"
@@ -25,6 +26,7 @@ _TORCH_SYMBOL = (  # markdown eats the first underscore of some
     r"_Z\w{0,6}?(?:3c10|2at|5torch|6caffe2|4c10d|8pybind11)|_Z\w*(?:N2at6Tensor|N3c10)|TH[CP]?[A-Z]"
     r"|aoti_torch|torch_|(?:at|c10|torch)::|ZN.*(?:3c10|2at|5torch)"
 )
+_LOADS = r"torch/_ops\.py$|^ctypes/"
 _TORCH_LIBRARY = r"lib(?:torch|c10|caffe2|ATen|THC?|shm)[\w.]*"
 
 
@@ -32,7 +34,7 @@ def _importer(hit: Hit) -> str | None:
     """Return the package whose binary failed to load: from the binary's path, else from the frame that imported it."""
     if path := re.search(r"-packages[/\\]{1,2}(\w{1,80})[^\s:'\"]{0,300}\.(?:so|pyd|dylib|dll)", hit.message):
         return path[1]
-    importing = [one for one in hit.frames if one.package != "python" and not one.path.endswith("torch/_ops.py")]
+    importing = [one for one in hit.frames if one.package != "python" and not re.search(_LOADS, one.path)]
     if importing and importing[-1].package:
         return importing[-1].package
     typed = hit.case.logged(rf"\b(?:from|import) ({COMPANION_NAMES})\b.{{0,60}}\s{{1,4}}Traceback")  # at the prompt
@@ -65,8 +67,18 @@ def undefined_symbol(hit: Hit) -> Diagnosis | None:
     if re.match(r"_Z\w{0,4}St\d", symbol) and (extension := extension_in(hit)):
         return ExtensionAbiMismatch.newer_cxx_runtime(extension)
     if not re.match(_TORCH_SYMBOL, symbol, re.A):
-        return None
+        return _stale_build(hit, symbol)
     return _for_another_torch(hit, package, f"it needs `{demangled(symbol)}`, which this PyTorch does not export")
+
+
+def _stale_build(hit: Hit, symbol: str) -> Diagnosis | None:
+    """Return the diagnosis for an extension that lacks a symbol of its own, or of a library other than torch."""
+    if not (symbol and hit.error and hit.error.name == "ImportError" and (name := extension_in(hit))):
+        return None
+    return PackageBroken.likely(
+        f"{name} needs `{demangled(symbol)}`, which nothing that is loaded has: its build is stale or incomplete",
+        "delete its build folder, and rebuild it in this environment",
+    ).ranked(Standing.WEAK)
 
 
 @on(

@@ -20,9 +20,12 @@ from torchtriage.stack.builds import has_nvidia_hardware
 _WITHOUT_A_GPU = (NoGpuVisible, CheckpointNeedsMapLocation, InvalidDeviceOrdinal, OpUnsupportedOnDevice)
 _SAYS_NO_GPU = r"""(?xi)
       \b(?:cuda|gpus?)\ (?:is\ |are\ )?(?:not\ |un)(?:availab|found|detected)
-    | \bno\ (?:nvidia\ |cuda\ )?(?:gpus?|cuda\ devices?)\ (?:is\ |was\ )?(?:availab|found|detected)
+    | \bno\ (?:nvidia\ |cuda\ )?(?:gpus?|gpu\ resources|cuda\ devices?)\ (?:is\ |was\ )?(?:availab|found|detected)
+    | \bonly\ works\ on\ nvidia | \bfailed\ to\ infer\ device\ type
     | \brequires\ a\ gpu\b | can\ only\ be\ used\ on\ cuda
 """
+_SAYS_TOO_FEW_GPUS = r"""(?xi) available\ GPUs.{0,20}\ less\ than | required\ GPUs\ exceeds | not\ enough\ GPUs
+    | No\ slot\ '\d+'\ specified | ^Device\ \d+\ is\ not\ recognized"""
 
 
 @on(
@@ -100,6 +103,7 @@ def cuda_not_compiled(hit: Hit) -> Diagnosis:
     "only supported with GPUs, no GPUs found",
     "couldn't communicate with the NVIDIA driver",
     "could not select device driver",
+    "{unknown or invalid runtime name:|Unknown runtime specified} nvidia",
     "NVIDIA Driver was not detected",
     "libcuda.so.1: cannot open shared object file",
     "Setting the available devices to be zero",
@@ -135,6 +139,8 @@ def library_finds_no_gpu(hit: Hit) -> Diagnosis:
         return InvalidDeviceOrdinal.in_log(hit)
     if case.facts.stack.cuda or NoGpuVisible.is_indicated(case):
         return no_gpu(hit).hedged()
+    if case.facts.stack.os == "linux" and not case.facts.stack.gpus:  # there, the default build has CUDA
+        return no_gpu(hit).hedged().or_else(CpuOnlyBuild.possibly("the build may have no CUDA"))
     return Unrecognized.undecided(
         "PyTorch sees no GPU, and the log does not say why",
         commands.env("check the build, the driver and the environment"),
@@ -149,9 +155,19 @@ def said_to_have_no_gpu(hit: Hit) -> Diagnosis | None:
     """Projects test for their GPUs first, and refuse in words of their own, or with a bare `assert`."""
     assert hit.error
     test = hit.code if hit.code.startswith("assert ") and hit.error.name in ("AssertionError", "") else ""
-    if "cuda.device_count()" in test:
+    if "cuda.device_count()" in test or re.search(_SAYS_TOO_FEW_GPUS, hit.error.message[:400]):
         return InvalidDeviceOrdinal.in_log(hit).hedged().ranked(Standing.WEAK)
-    refuses = re.match(r"assert [\w.]*cuda\.is_available", test) or re.search(_SAYS_NO_GPU, hit.error.message[:400])
+    if "NoneType" in hit.error.message[:100] and hit.within(r"(?i)version\.cuda\b|setup\.py:.*cuda_version.*split", 1):
+        return CpuOnlyBuild.in_log(hit.case).hedged().noting("`torch.version.cuda` is None").ranked(Standing.WEAK)
+    if hit.within(r"cpp_extension\.py:_get_cuda_arch_flags: arch_list\[-1\]", 1):
+        message = "the build finds no GPU, so it cannot tell which architectures to compile for"
+        return NoGpuVisible.certain(message, 'name them, as in `TORCH_CUDA_ARCH_LIST="8.0;8.6+PTX"`')
+    divides = hit.error.name == "ZeroDivisionError" and re.search(r"% ?(?:num_gpus|\S*device_count\(\))", hit.code)
+    refuses = (
+        divides
+        or re.match(r"assert [\w.]*cuda\.is_available", test)
+        or re.search(_SAYS_NO_GPU, hit.error.message[:400])
+    )
     return library_finds_no_gpu(hit).ranked(Standing.WEAK) if refuses else None
 
 

@@ -9,6 +9,7 @@ from torchtriage.catalogue.stack.installing import either, install
 from torchtriage.engine import commands
 from torchtriage.engine.case import Case, Hit
 from torchtriage.engine.rules import on
+from torchtriage.engine.wording import LinePattern
 from torchtriage.knowledge import toolkits
 from torchtriage.knowledge.architectures import read_arch_list
 from torchtriage.knowledge.versions import dotted, is_older, minor_of, numbers, within
@@ -184,7 +185,7 @@ def requested_capability(hit: Hit) -> Capability | None:
     "Value '{arch:word}' is not defined for option 'gpu-{name|architecture}'",
     *UNKNOWN_TO_TORCH,
     "invalid value for --gpu-architecture",
-    "does not support target '{arch:word}'",
+    LinePattern("does not support target", r"does not support target \W(?P<arch>(?:sm|compute)_\d{2,3}\w?)"),
 )
 def unknown_architecture(hit: Hit) -> Diagnosis | None:
     case, stack, capability = hit.case, hit.case.facts.stack, requested_capability(hit)

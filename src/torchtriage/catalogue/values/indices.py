@@ -1,12 +1,13 @@
 """Labels, tokens and indices out of range."""
 
+import re
 from dataclasses import replace
 
 from torchtriage.catalogue.values.assertions import asserted
 from torchtriage.catalogue.values.numerics import NOT_PROBABILITIES
 from torchtriage.engine import commands
 from torchtriage.engine.case import Hit
-from torchtriage.engine.rules import on
+from torchtriage.engine.rules import on, on_unknown
 from torchtriage.model.diagnosis import Diagnosis, Standing, Unrecognized
 
 OUT_OF_BOUNDS = (
@@ -27,10 +28,16 @@ OUT_OF_BOUNDS = (
     "-sizes[i] <= index && index < sizes[i]",
     "idx_dim >= 0 && idx_dim < index_size",
     "exceeds dimension size",
+    "indices in 'edge_index' {point to valid|that are larger than}",
 )
 _EMBEDDING = r"embed|\bw[tp]e\b|tokeniz|vocab"
 _LANGUAGE_MODEL = r"transformers|\b(?:gpt|bert|llama|t5|llm|qwen|token|prompt|sequence length)"
-_CLASS_COUNT = r"\b(?:n(?:um)?_?class(?:es)?|(?:number of|\d{1,4}) classes|labels? (?:start|range|go|run|are))"
+_CLASS_COUNT = r"\b(?:n(?:um)?_?class(?:es)?|classes|multi-?class|labels? (?:start|range|go|run|are))"
+_CLASS_LOSS = r"nll_loss|cross_entropy\(|NLLCriterion|(?i:(?:dice|ce|focal|cls)_?loss\()"
+_SAYS_NO_SUCH_CLASS = r"""(?xi)
+      \b(?:invalid|unexpected)\ (?:category_id|labels?)\b | \bclass=\d+.{0,40}only\ has\ \d+\ classes
+    | \b(?:labels?|class\ (?:id|index))\b.{0,60}\b(?:exceeds?|out\ of\ range|(?:larger|greater)\ than.{0,30}classes)
+"""
 _ADDED_TOKENS = r"add(?:ed|_)?(?: \w{1,10})?[ _](?:special[ _])?tokens?"
 _TOO_LONG = "longer than the specified maximum"
 
@@ -77,7 +84,8 @@ _BAD_LABEL = LabelOutOfRange.certain("a class label is outside the classes that 
 _BAD_ID = EmbeddingIndexOutOfRange.certain("an id is outside an embedding table")
 _BAD_INDEX = IndexOutOfBounds.certain("an index is outside the tensor that it selects from")
 _INDEX_ADVICE = (
-    "compare the indices' minimum and maximum with the tensor's shape; a lost axis can also make it too short"
+    "compare the indices' minimum and maximum with the tensor's shape; a lost axis can also make it too short. "
+    "On a new data set, the index is often a class label that reaches the configured number of classes"
 )
 
 
@@ -101,6 +109,14 @@ def label(hit: Hit) -> Diagnosis:
     if value:
         diagnosis = LabelOutOfRange.certain(f"the label {value} is outside the classes that the model outputs")
     return asserted(hit, diagnosis.advising(advice))
+
+
+@on_unknown
+def said_to_be_no_class(hit: Hit) -> Diagnosis | None:
+    """Frameworks compare the annotations with the configured classes."""
+    if not (hit.error and re.search(_SAYS_NO_SUCH_CLASS, hit.error.message[:400])):
+        return None
+    return label(hit).hedged().ranked(Standing.WEAK)
 
 
 @on(
@@ -159,10 +175,10 @@ def assertion_not_shown(hit: Hit) -> Diagnosis:
 
 def _suspect(hit: Hit) -> Diagnosis | None:
     """Return the fault that the innermost frames, or the report's words, point to."""
-    in_class_loss = hit.within(r"nll_loss|cross_entropy\(|NLLCriterion", 2) and not hit.within("binary_cross", 2)
+    in_class_loss = hit.within(_CLASS_LOSS, 3) and not hit.within("binary_cross", 2)
     if in_class_loss or "NLLCriterion" in hit.message or hit.case.reported(_CLASS_COUNT):
         return _BAD_LABEL
-    if hit.within(r"binary_cross_entropy\(|multinomial", 2):
+    if hit.within(r"binary_cross_entropy\(|multinomial", 2) or hit.case.said("BCECriterion.cu"):
         return NOT_PROBABILITIES
     if hit.within(r"\.scatter_(?:add_)?\(|one_hot\(", 1):
         return _BAD_INDEX.advising(_INDEX_ADVICE)

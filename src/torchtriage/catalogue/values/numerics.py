@@ -109,6 +109,7 @@ def not_finite(hit: Hit) -> Diagnosis:
         f"the gradient of `{function}` is NaN" if function else "the loss or its gradients became NaN or infinite",
         "check the batch with `torch.isfinite`, guard `log`, `sqrt` and division with an epsilon, "
         "and try a lower learning rate or bfloat16",
+        "at inference, use float32 (`--no-half`) or another VAE" if "all NaNs" in hit.message else None,
     )
 
 
@@ -147,6 +148,7 @@ def invalid_distribution(hit: Hit) -> Diagnosis:
 @on(
     "matrix contains invalid numeric entries",
     "Input contains NaN",
+    "array must not contain infs or NaNs",
     "probabilities contain NaN",
     "cannot convert float NaN to integer",
     "NaN or Inf found in input tensor",
@@ -156,6 +158,6 @@ def nan_met_later(hit: Hit) -> Diagnosis | None:
     after_training = hit.case.mentions(r"after (?:\w+ ){1,3}(?:epochs|iterations|steps)|matcher")
     return (
         invalid_distribution(hit)
-        if hit.case.about_training and (after_training or hit.case.logged(_NAN_LOSS))
+        if after_training or (hit.case.about_training and hit.case.logged(_NAN_LOSS))
         else None
     )

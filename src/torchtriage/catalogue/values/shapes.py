@@ -3,11 +3,12 @@
 These are the general answers. The more specific causes listen on the same wordings, and outrank them.
 """
 
+import re
 from math import prod
 
 from torchtriage.engine.case import Hit
-from torchtriage.engine.rules import on
-from torchtriage.model.diagnosis import Diagnosis
+from torchtriage.engine.rules import on, on_unknown
+from torchtriage.model.diagnosis import Diagnosis, Standing
 from torchtriage.model.failure import Shape
 
 RESHAPE = (
@@ -53,6 +54,16 @@ MISSING_DIMENSION = (
     "invalid argument {n:int}: {dimension 1|matrices expected}{...30}out of range of",
 )
 HIDDEN_STATE = "Expected hidden{|[0]|[1]} size{?} {wanted:shape}, got {got:shape}"
+_SAYS_SHAPES_DIFFER = r"""(?xi)
+      \b(?:shape|size|dimension)s?\ mismatch
+    | \b(?:mismatch(?:ed)?|inconsistent|incompatible)\ (?:\w+\ )?(?:shape|dimension)
+    | \b(?:shape|dimension)s?\b.{0,120}\b(?:(?:not|n't|must|should)\ match|must\ agree)
+    | \b(?:must|should|to)\ (?:have|be\ of)\ (?:the\ )?same\ (?:shape|number\ of\ dimensions|spatial)
+    | \bexpected\ (?:\w+\ ){0,3}shape\b.{0,80}\bgot\b | features\ and\ \w+\ tokens\ do\ not\ match
+    | \bexpects\ .{0,60}\ to\ be\ of\ (?:length|size|shape)\b | \binput\ shape.{0,40}\ is\ incompatible
+"""
+_OTHER_SIZES = r"(?i)checkpoint|state.?dict|pretrained|load|file|version|array"
+_ASSERTS_A_SHAPE = r"assert [\w.]+\.(?:shape|size\(\)) ?== ?[\w.]+\.(?:shape|size\(\))$"
 
 
 class ShapeMismatch(Diagnosis, id="shape-mismatch"):
@@ -108,7 +119,12 @@ def rows_that_would_fit(shape: Shape, count: int) -> int | None:
 
 @on(*BROADCAST)
 def broadcast(hit: Hit) -> Diagnosis:
-    return ShapeMismatch.unexplained(f"two tensors cannot be broadcast together{clashing_sizes(hit)}")
+    diagnosis = ShapeMismatch.unexplained(f"two tensors cannot be broadcast together{clashing_sizes(hit)}")
+    if hit.within(r"position_embed|pos_embed|token_type_ids", 2):
+        return diagnosis.advising(
+            "the input is longer than the position table: truncate it (`max_length`), or resize it"
+        )
+    return diagnosis
 
 
 def clashing_sizes(hit: Hit) -> str:
@@ -199,6 +215,20 @@ def other_sizes(hit: Hit) -> Diagnosis:
     return ShapeMismatch.unexplained("the operands' shapes do not fit this operation").hedged()
 
 
+@on_unknown
+def said_not_to_fit(hit: Hit) -> Diagnosis | None:
+    """Libraries and projects compare shapes themselves. NumPy's errors are plain bugs, and stay unrecognized."""
+    error = hit.error
+    if not error or error.name not in ("ValueError", "RuntimeError", "AssertionError", "Exception", "EinopsError", ""):
+        return None
+    text = error.message[:300]
+    says_so = re.search(_SAYS_SHAPES_DIFFER, text) and not re.search(_OTHER_SIZES, text)
+    if not (hit.case.about_training and (says_so or (not text and re.match(_ASSERTS_A_SHAPE, hit.code)))):
+        return None
+    message = "two shapes or sizes that have to agree do not"
+    return ShapeMismatch.unexplained(message).hedged().ranked(Standing.WEAK)
+
+
 @on("view size is not compatible")
 def view_of_strided_memory(hit: Hit, advice: str = "replace `.view(` with `.reshape(` on this line") -> Diagnosis:
     message = "the tensor's elements are not stored in order, as happens after `transpose`, `permute` or slicing"
@@ -207,6 +237,7 @@ def view_of_strided_memory(hit: Hit, advice: str = "replace `.view(` with `.resh
 
 @on(
     "input is not contiguous",
+    "You are trying to save a non contiguous tensor",
     "rnn: {hx|cx} is not contiguous",
     "{tensor has|Tensors must} {to be|be} contiguous",
     "must be contiguous",

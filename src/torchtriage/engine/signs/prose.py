@@ -56,6 +56,12 @@ def is_sentence(line: Line) -> bool:
     return common_words >= _FEWEST_COMMON_WORDS and not (_FROM_A_PROGRAM.match(line.text) or is_output(line))
 
 
+def introduces(line: Line) -> bool:
+    """Return whether a text's first line reads as a person's lead-in. Programs print such sentences too."""
+    is_whole = re.fullmatch(r"(?:\S{1,80} ){2,}\S{0,80}[^.][.:]", line.text[:_LONGEST].strip())
+    return is_sentence(line) or (bool(is_whole) and not (_FROM_A_PROGRAM.match(line.text) or is_output(line)))
+
+
 def is_output(line: Line) -> bool:
     """Return whether a line has the form of a program's routine output."""
     return line.stamped or line.rank is not None or bool(_ROUTINE.search(line.opening))
