@@ -44,7 +44,35 @@ def test_what_a_program_goes_on_from_or_a_person_supposes_is_no_cause(text):
     assert answer is None or answer.cause == "unrecognized"
 
 
-def test_a_quotation_is_not_joined_to_the_sentence_before_it():
+@pytest.mark.parametrize(
+    ("line", "cause", "word"),
+    [
+        ("Killed", "host-out-of-memory", "RAM"),
+        ("OSError: [Errno 28] No space left on device", "disk-full", "quota"),
+        ("KeyError: 'mistral'", "package-version-mismatch", "transformers"),
+        ("KeyError: 'clip'", "unrecognized", "KeyError"),
+        ("KeyError: 'head.fc.weight'", "checkpoint-model-mismatch", "head.fc.weight"),
+        ("TypeError: __init__() got an unexpected keyword argument 'gpus'", "package-version-mismatch", "Trainer"),
+        ("TypeError: __init__() got an unexpected keyword argument 'colour'", "unrecognized", "colour"),
+        (
+            "TypeError: MyTrainer._get_train_sampler() takes 1 positional argument but 2 were given",
+            "package-version-mismatch",
+            "transformers",
+        ),
+        ("TypeError: Descriptors cannot not be created directly.", "package-version-mismatch", "protobuf"),
+        ("FileNotFoundError: [Errno 2] No such file or directory: 'ninja'", "command-not-found", "ninja"),
+        ("DLL load failed while importing exllamav2_ext", "extension-abi-mismatch", "exllama"),
+        ("AttributeError: module 'cv2.dnn' has no attribute 'DictValue'", "package-broken", "OpenCV"),
+        ("cannot identify image file 'cats/7.jpg'", "data-unreadable", "cats/7.jpg"),
+        ("Numba needs NumPy 1.21 or less", "package-version-mismatch", "numpy<1.22"),
+    ],
+)
+def test_a_last_line_is_enough_where_its_words_tell(line, cause, word):
+    answer = torchtriage.explain(f"{LEAD_IN}\n{line}\n").answer
+    assert (answer.cause, word in answer.message) == (cause, True)
+
+
+def test_a_message_is_not_joined_to_the_sentence_before_it():
     text = "Training goes well on the scans, but inference from the saved files gives\n"
     text += "'SwinTransformer' object has no attribute 'pos_drop'\n"
     assert "timm" in torchtriage.explain(text).answer.message

@@ -5,7 +5,7 @@ that are only possible become its alternatives. `ranking.py` decides between dif
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from torchtriage.engine.case import LONGEST_HEADLINE, Case, Hit
@@ -43,8 +43,9 @@ class Candidate:
 def find_candidates(case: Case, rules: Sequence[Rule]) -> list[Candidate]:
     found: list[Candidate] = []
     quoted: list[Candidate] = []
+    untyped = {error.at: error for error in untyped_errors(case)}
     for rule in rules:
-        for candidate in _apply(rule, case):
+        for candidate in _apply(rule, case, untyped):
             (quoted if candidate.hit.is_source_code and not rule.in_code else found).append(candidate)
     found = _reconciled(found)
     claimed = {candidate.hit.error.at for candidate in found if _claims(candidate) and candidate.hit.error}
@@ -55,8 +56,9 @@ def find_candidates(case: Case, rules: Sequence[Rule]) -> list[Candidate]:
             claimed.add(error.at)
     unknown = [each for error in case.log.errors if error.at not in claimed for each in _unknown(case, error)]
     if all(isinstance(each.diagnosis, Unrecognized) or each.standing == Standing.NOTICE for each in found):
-        guessed = next(filter(None, map(_guesses, untyped_errors(case))), [])
-        unknown += [replace(each, diagnosis=each.diagnosis.hedged(), standing=Standing.FALLBACK) for each in guessed]
+        guessed = next(filter(None, (_guesses(_hit(case, Match(at, at, 0, {}), untyped)) for at in untyped)), [])
+        guessed = [replace(each, diagnosis=each.diagnosis.hedged(), standing=Standing.FALLBACK) for each in guessed]
+        found = _reconciled([*found, *guessed]) if guessed else found
     return [*found, *(candidate for candidate in unknown if not is_only_mentioned(candidate.hit))]
 
 
@@ -93,8 +95,15 @@ def _claims(candidate: Candidate) -> bool:
     return candidate.standing <= Standing.WEAK or match.first <= error.at + (2 if bare else 0)
 
 
-def _apply(rule: Rule, case: Case) -> Iterator[Candidate]:
-    hits = [hit for match in _matches(rule, case) if not is_only_mentioned(hit := Hit(case, match))]
+def _hit(case: Case, match: Match, untyped: Mapping[int, Failure]) -> Hit:
+    hit = Hit(case, match)
+    if match.first in untyped:
+        hit.error = untyped[match.first]
+    return hit
+
+
+def _apply(rule: Rule, case: Case, untyped: Mapping[int, Failure]) -> Iterator[Candidate]:
+    hits = [hit for match in _matches(rule, case) if not is_only_mentioned(hit := _hit(case, match, untyped))]
     traced = [hit for hit in hits if hit.has_traceback and not hit.is_source_code][:_MOST_VARIANTS]
     answers: dict[Hashable, Diagnosis | None] = {}
     diagnosis = None
@@ -114,7 +123,7 @@ def _foreign(hit: Hit, rule: Rule) -> Diagnosis | None:
     """Another framework's failure is still one. Beside PyTorch, such lines are start-up chatter."""
     if (hit.error or hit.line.text.startswith("ERROR: ")) and (found := rule.detect(hit)) and found.of_any_framework:
         return found
-    if hit.error or hit.is_warning or hit.case.about_torch or hit.case.is_job_log:
+    if hit.case.error_at(hit.match.first) or hit.is_warning or hit.case.about_torch or hit.case.is_job_log:
         return None
     diagnosis = Unrecognized.certain(hit.evidence().text[:LONGEST_HEADLINE]).ranked(Standing.SIGN)
     return diagnosis.noting("this comes from another framework, not from PyTorch")

@@ -44,11 +44,6 @@ _TENSORFLOW_SOURCE = r"(?:tensorflow|external/(?:local_)?xla)/"
 _CHATTER = re.compile(
     rf"\b[IW] {_TENSORFLOW_SOURCE}.*|rebuild TensorFlow with|E tensorflow.{{0,200}}factory for plugin"
 )
-_TRAINING = (
-    r"(?<![a-z0-9_])(?:epochs?|loss|cuda|gpus?|nccl|batch|train|fine-?tun|checkpoint|num_workers|inference"
-    r"|yolo|mmdet|detectron|fairseq|ultralytics|fastai|lightning|hugging ?face|diffus|comfy|webui|whisper|llm|lora\b"
-    r"|weights|data ?set|pretrained|(?:load|quantiz)\w{0,3} (?:the )?model)|transformer|llama|gpt|tokenizer|safetensors"
-)
 _WARNING = re.compile(r"Warning: |\bWARN(?:ING)?\b(?! ?\] W-)|^\[?W\d{0,4} |\b[IW] tensorflow|\bwarning:|^\[Warning\]")
 _SOURCE_CODE = re.compile(
     r"[\s>]{0,40}(?:raise |assert |(?:el)?if .{0,80}[\"']|except )"
@@ -120,8 +115,8 @@ class Case:
 
     @cached_property
     def about_training(self) -> bool:
-        """For failures that any program can have: whether this one is likely to be a PyTorch job's."""
-        return self.about_torch or (bool(self.logged(_TRAINING)) and not self.about_another_framework)
+        """For failures that any program can have: whether this one may be a PyTorch job's."""
+        return self.about_torch or not self.about_another_framework
 
     @cached_property
     def is_job_log(self) -> bool:

@@ -12,16 +12,16 @@ _LONGEST = 2000  # characters of a message
 _TYPES = (
     (r"has no attribute", "AttributeError"),
     (r"\(\) (?:got|takes|missing) |unexpected keyword|object is not|is not iterable", "TypeError"),
-    (r"No module named", "ModuleNotFoundError"),
-    (r"cannot import name|DLL load failed", "ImportError"),
+    (r"No module named|No package metadata", "ModuleNotFoundError"),
+    (r"cannot import name|DLL load failed|undefined symbol", "ImportError"),
     (r"\[(?:Errno|WinError) 2\]", "FileNotFoundError"),
     (r"^name \S+ is not defined", "NameError"),
 )
 _LEAD_IN = r"(?i)^\W{0,8}(?:exception during processing|error occurred when executing \S{1,80}|error)\b[\s!:\]]{0,8}"
-_GOES_ON = r"(?i)without|fall(?:ing)? ?back|skip|optional|retry|\b(?:info|debug|using|will)\b"
+_GOES_ON = r"(?i)\w(?:ing|ue) without|fall(?:ing)? ?back|skip|optional|retry|\b(?:info|debug|will)\b|[,.;] using\b"
 
 
-def untyped_errors(case: Case) -> Iterator[Hit]:
+def untyped_errors(case: Case) -> Iterator[Failure]:
     """Yield the last lines of a report as exceptions, the last first. Python's own wordings tell their types."""
     lines = case.log.lines
     if case.is_job_log or case.timelines.have_steps or any(error.type for error in case.log.errors):
@@ -38,15 +38,13 @@ def untyped_errors(case: Case) -> Iterator[Hit]:
         is_message = is_error or (is_reported and index != filled[0] and not re.search(_GOES_ON, line.opening))
         is_a_commands = re.match(r"(?!error)[a-z]{2,8}: ", line.text)  # a script goes on after one
         if is_message and index not in spoken and not (hit.is_warning or hit.is_source_code or is_a_commands):
-            yield _raised(case, index, hit)
+            yield _raised(index, hit)
 
 
-def _raised(case: Case, index: int, hit: Hit) -> Hit:
+def _raised(index: int, hit: Hit) -> Failure:
     message = re.sub(_LEAD_IN, "", hit.line.text[:_LONGEST].strip(" \t`"))
     if shown := re.fullmatch(r"(\w+Error)\((?:\d+, )?['\"](.*)['\"]\)", message):  # as `repr` has it
         name, message = shown.groups()
     else:
         name = next((name for pattern, name in _TYPES if re.search(pattern, message)), "Exception")
-    raised = case.hit_at(index)
-    raised.error = Failure(name, message, hit.frames, start=index, at=index, end=index)
-    return raised
+    return Failure(name, message, hit.frames, start=index, at=index, end=index)

@@ -37,7 +37,7 @@ def is_extension(distribution: str) -> bool:
 
 def is_compiled(module: str) -> bool:
     """Return whether a module's name, such as `detectron2._C` or `quant_cuda`, is that of a binary."""
-    last = r"_C|_ext|\w{1,60}_(?:cuda|ext|cpp|kernels?)|amp_C|apex_C|MultiScaleDeformableAttention|cuda_\w{1,40}"
+    last = r"_C|_ext|csrc|(?:cpp|cuda)_\w{1,40}|\w{1,60}_(?:cuda|ext|cpp|kernels?|C)|MultiScaleDeformableAttention"
     return re.fullmatch(f"{last}|_{EXTENSIONS}", module.rpartition(".")[2]) is not None
 
 

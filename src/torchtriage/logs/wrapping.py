@@ -40,6 +40,10 @@ _WITHIN_A_SENTENCE = re.compile(
 _GOES_ON = re.compile(rf"""\n(?:[a-z\d_.,:;)\]'"]|\ \S) | {_WITHIN_A_SENTENCE.pattern}""", re.VERBOSE)
 _WORD = r"(?:and|are|but|by|from|has|of|that|the|type|error|was|with|line)"  # few longer words start or end with these
 _BETWEEN_WORDS = re.compile(rf"(?: {_WORD}|[a-z],|\S`)\n\w|\w\n{_WORD} ")
+_ENDS_A_LEAD_IN = re.compile(
+    r"(?: (?:with|in|is|at|get|got|see|only|this|gives|shows|says|prints|raises|throws)|[.:])$"
+)
+_ENDS_A_MESSAGE = re.compile(r"(?:or directory|[a-z]{3}[!:]|\ [a-z]{3,20}\.|\w\))\n[\w']|\n\.\.\.")
 _SETTING = re.compile(r"(?:py)?torch\w*[ =:]|(?:python3?|cuda|cudnn|pip|conda|driver|gpu)[ =:\d]|[\w-]+(?:==|  )")
 _RAISED = re.compile(r"(?:Error|Exception|Warning|what\(\)): ")
 _WHOLE_FRAME = re.compile(r'File "[^"]+", line \d+(?:, in \S+)?$')
@@ -80,7 +84,6 @@ def _breaks(lines: Sequence[str], paragraph: Sequence[int], width: int) -> Itera
             and not (len(following) > _OPENING and _opening(following) in openings)
             and not _NEW_LINE.match(following)
             and not (reach >= width and _ends_a_quotation(text) and following[:1].isalpha())  # a space would follow
-            and not (reach >= width and _opens_a_quotation(text, following))  # and one would come before
             and not _share_a_prefix(text, following)
             and not (_WHOLE_FRAME.search(text) and not re.fullmatch(r"[\w>]*|\d*,.*", following))  # its code
         ):
@@ -94,18 +97,23 @@ def _ends_a_quotation(text: str) -> bool:
     return text.endswith("'") and text.count("'") % 2 == 0
 
 
-def _opens_a_quotation(text: str, following: str) -> bool:
-    return text[-2:].isalpha() and text.count("'") % 2 == 0 and bool(re.match(r"'\w{2}", following))
-
-
 def _look_wrapped(lines: Sequence[str], breaks: dict[int, str], one_may_do: bool) -> bool:
     going_on = [index for index in breaks if _GOES_ON.search(_around(lines, index))]
+    if len(breaks) == 1 and _is_whole(lines, *breaks):
+        return False
     return (
         len({without_digits(lines[index]) for index in going_on}) > 1
         or any(_RAISED.search(breaks[index] + lines[index + 1][:_OPENING]) for index in going_on)
         or any(_closes(text, lines[index + 1]) for index, text in breaks.items())
         or (one_may_do and any(_is_within_a_sentence(lines, index) for index in breaks))
     )
+
+
+def _is_whole(lines: Sequence[str], index: int) -> bool:
+    """Return whether a line reads as one that was meant to end there: a message, or a person's lead-in to one."""
+    line, following = lines[index], lines[index + 1]
+    is_lead_in = index == 0 and not (_RAISED.search(line) or _NEW_LINE.match(line)) and _ENDS_A_LEAD_IN.search(line)
+    return bool(is_lead_in or _ENDS_A_MESSAGE.search(f"{line[-_USUAL_NARROWEST:]}\n{following[:_OPENING]}"))
 
 
 def _is_within_a_sentence(lines: Sequence[str], index: int) -> bool:

@@ -92,8 +92,7 @@ def missing_name(hit: Hit) -> Diagnosis | None:
         api = None  # that is the date of a module which is there
     if api is None and name and module.partition(".")[0] == "torch" and hit.case.torch_before("1.0"):
         return _before_the_table(hit.case, f"`{module}.{name}`")  # it knows only some of what came before 1.0
-    is_own = hit.user_frame and not hit.user_frame.package and hit.error and hit.error.name == "ImportError"
-    is_own = is_own and hit.user_frame == hit.frames[-1]
+    is_own = hit.error and hit.error.name == "ImportError" and not any(one.package for one in hit.frames[-1:])
     if api is None and is_own and name.startswith("_") and module.count(".") > 1:
         message = f"`{module}.{name}` is private, and the installed PyTorch does not have it"
         advice = "use the older PyTorch that the project names, or replace this with the public API"

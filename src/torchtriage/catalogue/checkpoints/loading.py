@@ -135,7 +135,7 @@ def tar_archive(hit: Hit) -> Diagnosis:
     "invalid hash value (expected",
 )
 def damaged(hit: Hit) -> Diagnosis | None:
-    if "constants.pkl" in hit.message:
+    if re.search(r"constants\.pkl|file \.data/", hit.message):
         return None  # an intact file from `torch.save`, given to `torch.jit.load`
     return CheckpointCorrupt.certain(
         "the checkpoint file is incomplete or damaged",

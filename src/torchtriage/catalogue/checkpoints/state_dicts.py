@@ -14,6 +14,7 @@ _CLIPPED_NAMES = {name[cut:] for name in ("weight", "running_mean", "running_var
 _CHECKPOINT_ENTRIES = {"state_dict", "model", "optimizer", "epoch", "model_state_dict"}
 _RESIZED = r"(?s)size mismatch for ([\w.]{1,200}?):.{0,40}?(\[[\d, ]{0,60}\]).{0,80}?(\[[\d, ]{0,60}\])"
 _RESIZE_FIRST = "if tokens were added to the vocabulary, call `resize_token_embeddings` before loading"
+_KEY_OF_A_CHECKPOINT = r"(?:state_dict|^pytorch-lightning_version|\w[./](?:weight|bias))$"
 _MOST_HEADINGS = 5  # a report repeats its error a few times, and a job's ranks all repeat the same
 _REACH = 200  # lines: lists that a paste has wrapped, or the way from a title to its traceback
 _LIST_LENGTH = 6000  # characters: a hundred keys are enough to compare two lists
@@ -136,10 +137,10 @@ def weights_alone(hit: Hit) -> Diagnosis:
     return CheckpointModelMismatch.certain("the checkpoint holds only weights, and no optimizer state", advice)
 
 
-@on("PytorchStreamReader failed locating file constants.pkl")
+@on("PytorchStreamReader failed locating file {constants.pkl|.data/}")
 def not_torchscript(hit: Hit) -> Diagnosis:
     return CheckpointModelMismatch.certain(
-        "the file was written by `torch.save`, and is being loaded as TorchScript",
+        "the file was written by `torch.save`, and is being loaded as TorchScript or a `torch.package`",
         "load it with `torch.load`, or export the model with `torch.jit.script(model).save(path)` first",
     )
 
@@ -153,7 +154,7 @@ def entry_missing(hit: Hit) -> Diagnosis | None:
             f"the checkpoint has weights for `{key[:LONGEST_HEADLINE]}`, which this model lacks",
             "load it with the model, and the quantization, that saved it; merge a LoRA adapter first",
         ).ranked(Standing.WEAK)
-    if not key or not (looked_up or key.endswith("state_dict")):
+    if not key or not (looked_up or re.search(_KEY_OF_A_CHECKPOINT, key)):
         return None
     return CheckpointModelMismatch.likely(
         f"the checkpoint has no entry `{key[:LONGEST_HEADLINE]}`: it is the wrong file, or was saved in another layout",

@@ -132,9 +132,9 @@ def contrasted_dtypes(hit: Hit) -> Diagnosis | None:
 
 
 @on(
+    "{op:word} is not implemented for type torch.{cuda.|}{dtype:word}Tensor",
     "{op:word}\" not implemented for '{dtype:word}'",
     "{op:word} not supported on CPUType for {dtype:word}",
-    "{op:word} is not implemented for type torch.{dtype:word}",
 )
 def no_kernel_for_dtype(hit: Hit) -> Diagnosis | None:
     op, dtype = hit["op"], next(iter(dtypes_in(hit["dtype"])), None)

@@ -168,7 +168,10 @@ def _on_this_system(hit: Hit) -> str:
     return {"windows": " on Windows", "macos": " on macOS"}.get(hit.case.facts.stack.os or "", "")
 
 
-@on("Distributed package doesn't have {backend:word} built in")
+@on(
+    "Distributed package doesn't have {backend:word} built in",
+    "the distributed {backend:word} backend is not available",
+)
 def backend_missing(hit: Hit) -> Diagnosis:
     where = _on_this_system(hit)
     return BackendUnavailable.certain(

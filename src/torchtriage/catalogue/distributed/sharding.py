@@ -48,7 +48,9 @@ def read_while_sharded(hit: Hit) -> Diagnosis | None:
     # Nothing else leaves an embedding without its two dimensions, or a checkpoint with empty tensors.
     if not (
         hit.case.mentions(_SHARDED)
-        or re.search(r"must be 2-D|weight.{0,200}Size\(\[0\]\)|Size\(\[0\]\) in|'status'", hit.message)
+        or re.search(
+            r"must be 2-D|at least three dim|weight.{0,200}Size\(\[0\]\)|Size\(\[0\]\) in|'status'", hit.message
+        )
     ):
         return None
     if re.search(r"Size\(\[0\]\) (?:from|in \W)", hit.message):

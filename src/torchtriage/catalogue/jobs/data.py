@@ -118,6 +118,7 @@ def nothing_loaded(hit: Hit) -> Diagnosis | None:
     text = error.message[:400]
     tripped = (
         (re.search(_OF_NOTHING, text) and hit.within(_READS_DATA, 4))
+        or (text.startswith("need at least one array") and not hit.frames)
         or (
             error.name == "ZeroDivisionError"
             and (re.search(_COUNTED, hit.code) or hit.within(rf"{_READS_DATA}|:__getitem__: .{{0,200}}%", 1))
@@ -140,6 +141,7 @@ def nothing_loaded(hit: Hit) -> Diagnosis | None:
     "broken {PNG file|data stream when reading image file}",
     "unrecognized data stream contents when reading image",
     "Truncated File Read",
+    "Error: Corrupt JPEG data",
     "could be decompression bomb DOS attack",
     "Unsupported image file. Only jpeg",
     "Error opening {...400}{Format not recognised|File contains data in an unknown format|Error in WAV file}",
@@ -210,7 +212,7 @@ def wrong_encoding(hit: Hit) -> Diagnosis | None:
         return None
     advice = "open it with `encoding='utf-8'`, or set `PYTHONUTF8=1`"
     if "utf-8" in hit.message:
-        advice = "save it as UTF-8, and check that it is not compressed or binary"
+        advice = "save it as UTF-8, and check that it is not compressed, binary or cut short by its download"
     return DataUnreadable.likely("a data file is not in the encoding that it is read with", advice).ranked(
         Standing.WEAK
     )

@@ -36,7 +36,8 @@ _ABOUT_SOMETHING_ELSE = (
 )
 # What is missing there belongs to an installation, a compiler's cache or the system, and not to the job.
 _NOT_THE_JOBS = r"""(?x)
-      (?:site|dist)-packages | \.(?:so|dll|dylib|pyd|cubin|h|o|obj)\b | \bnvcc\b | \bcuda[^/\\]{0,8}[/\\] | ://
+      (?:site|dist)-packages(?!.*/(?:data|models?|weights|checkpoints)/.*\.(?!py)\w+$)
+    | \.(?:so|dll|dylib|pyd|cubin|h|o|obj)\b | \bnvcc\b | \bcuda[^/\\]{0,8}[/\\] | ://
     | ^/(?:proc|sys|dev)/ | \.triton | torchinductor | torch_extensions | pymp- | /psm_ | /mp- | pip-(?:install|build)
 """
 _GOES_ON = (
@@ -44,7 +45,9 @@ _GOES_ON = (
     r"|^(?!error)(?:/bin/)?\w+: "
 )
 # insightface asserts that it has found a detector among the files of its models' folder.
-_ASSERTS_A_FILE = r": assert \S{0,80}(?:exists|is_?file|is_?dir)\(|/face_analysis\.py:__init__: assert 'detection'"
+_ASSERTS_A_FILE = (
+    r": assert (?!not ).{0,80}(?:exists|is_?file|is_?dir)\(|/face_analysis\.py:__init__: assert 'detection'"
+)
 _ITS_TYPES = ("FileNotFoundError", "NotADirectoryError", "MissingConfigException")
 _OF_CODE = ("AttributeError", "TypeError", "KeyError", "IndexError", "NameError", "ImportError", "ModuleNotFoundError")
 _NO_VOCABULARY = r"^not a string$|(?:PathLike object|PathLike or integer), not NoneType"
@@ -164,7 +167,7 @@ def file_not_found(hit: Hit) -> Diagnosis | None:
     in_own_words = error.name not in _OF_CODE and re.search(_ABSENT, text) and re.search(_ABOUT_A_FILE, text)
     says_so = in_own_words or "no such file" in text.lower()
     is_a_path = re.fullmatch(r"\S*[/\\]\S+\.\w{2,5}", text)  # as in `assert exists(path), path`
-    asserts = error.name == "AssertionError" and (is_a_path or hit.within(_ASSERTS_A_FILE, 1))
+    asserts = error.name in ("AssertionError", "") and (is_a_path or hit.within(_ASSERTS_A_FILE, 1))
     if not (says_so or asserts or error.name in _ITS_TYPES):
         return None
     path = path_in(text)
@@ -241,6 +244,7 @@ def folder_taken_for_a_repository(hit: Hit) -> Diagnosis:
 
 @on(
     "Error no file named",
+    "was not found in model name list{...300}We assumed",
     "does not appear to have {a file|files} named",
     "Can't find {'adapter_config.json' at|weights for}",
     "Can't load {config|weights|tokenizer} for '{...200}'. Make sure that",
@@ -254,7 +258,9 @@ def incomplete_model_folder(hit: Hit) -> Diagnosis:
         "point the path at the folder that holds `config.json` and the weights, or download the whole model again",
         "if it is an id on the Hub that exists, the Hub is out of reach: check the network, or set `HF_ENDPOINT`",
         "a LoRA checkpoint holds only the adapter: load its base model first, or merge the two",
-    ).ranked(Standing.WEAK)
+    ).ranked(
+        Standing.NOTICE if "while trying to fetch" in hit.message else Standing.WEAK
+    )  # diffusers then tries `.bin`
 
 
 @on("Unrecognized model in {...400}Should have a `model_type` key in its config.json")

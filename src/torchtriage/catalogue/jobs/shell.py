@@ -32,6 +32,7 @@ _TOOLS = {
     "huggingface-cli": "huggingface_hub", "hf": "huggingface_hub", "tensorboard": "tensorboard", "wandb": "wandb",
     "gdown": "gdown", "ninja": "ninja", "cmake": "cmake", "uv": "uv",
 }  # fmt: skip
+_COMMANDS = "|".join([*_SLURM, "ffmpeg|ffprobe|mpirun|python3?|torchrun|deepspeed|ninja|cmake|git|[a-z]{1,20}-cli"])
 _FOR_OTHER_RULES = (
     r"import|from|def|class|print|nvcc|nvidia-smi|cl|g?cc|[gc]\+\+|.{0,200}(?:-gcc|-g\+\+|-cc|-c\+\+|\.py)"
 )
@@ -92,9 +93,7 @@ def complaint(hit: Hit, diagnosis: Diagnosis, standing: Standing = Standing.WARN
     LinePattern("/bin/env: ", rf"\benv: ['‘]?{_NAME}: No such file"),
     LinePattern("executable file not found", rf'exec: \\?"{_NAME}: executable file not found'),
     LinePattern("Could not detect", rf'Could not detect "{_NAME}, are you indeed on a slurm'),
-    LinePattern(
-        "No such file", rf"No such file or directory: '(?P<name>{'|'.join(_SLURM)}|ffmpeg|ffprobe|mpirun|python3?)'"
-    ),
+    LinePattern("No such file", rf"No such file or directory: '(?P<name>{_COMMANDS})'"),
     LinePattern("failed: No such file", rf"error: command '{_NAME}' failed: No such file"),
 )
 def not_found(hit: Hit) -> Diagnosis | None:

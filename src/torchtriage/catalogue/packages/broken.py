@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 AFRESH = ("--force-reinstall", "--no-deps")
 _NO_METADATA = r"compare versions for ([\w-]+).{0,40}found=None|No such file or directory: \S+?(\w+)-[\w.+]+\.dist-info"
+_MIXED_OPENCV = r"partially initialized module cv2|cv2\.dnn has no attribute DictValue|name _registerMatType"
 _MIXED = r"""(?x) cannot\ contain\ null\ bytes | marshal\ data | already\ has\ a\ docstring
     | extension\ was\ built\ for\ another\ version"""
 
@@ -61,6 +62,11 @@ def said_to_be_damaged(error: Error) -> Diagnosis | None:
         error.says(_MIXED) or (in_torch and error.says(r"^module torch\b|^cannot import name \w+ from torch"))
     ):
         return inconsistent(error, package, f"{package} does not load")
+    if error.says(_MIXED_OPENCV):
+        return inconsistent(error, error.parties.package("cv2"), "OpenCV lacks a part of itself")
+    if not error.frames and error.says(rf"{_MIXED} | ^DLL\ load\ failed"):
+        advice = "reinstall it with `pip install --force-reinstall --no-deps`, and restart a notebook's kernel"
+        return PackageBroken.likely("a package does not load, so its files are damaged or from two releases", advice)
     return None
 
 

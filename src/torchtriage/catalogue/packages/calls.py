@@ -24,6 +24,7 @@ _FUNCTION = r"(?P<function>[\w.<>]{1,200})\(\)"
 _CONSTRUCTORS = ("__init__", "__new__", "init", "new")  # markdown eats the underscores
 _PLAIN_VALUES = ("NoneType", "Tensor", "Parameter", "Namespace", "DataParallel", "DistributedDataParallel")
 _OF_TORCH = r"\b(?:torch|nn|optim|transforms)\.|DataLoader\(|\bsuper\("
+_MOST_CONFIGURED = ["Trainer", "TrainingArguments"]  # tried for a keyword that left, where nothing names the class
 _MOST_CALLS = 5  # on one line
 
 
@@ -36,8 +37,10 @@ def keyword(error: Error) -> Diagnosis | None:
     tails = _called(error, spelled)
     loading = error.hit.within(r"transformers/modeling_utils\.py:from_pretrained", 2) or not error.frames
     is_loading = loading and re.fullmatch(r"\w+For[A-Z]\w+\.\w*init\w*", spelled)
-    for callee, known, function, full in _definitions(error, tails, f"({name})"):
+    for callee, known, function, full in _definitions(error, tails or _MOST_CONFIGURED, f"({name})"):
         caller, good = error.caller_of(callee), known.having(full)
+        if not (tails or (good and good[-1] != known.releases[-1] and not error.frames)):
+            continue
         if good and error.parties.lacks(callee, good, known.having(function) or good):
             moved = known.moved_to(full)
             edit = f"pass `{keyword_of(moved)}=` instead" if moved else f"leave `{name}=` out, or rename it"
@@ -80,7 +83,7 @@ def required(error: Error) -> Diagnosis | None:
     what = f"calls `{said['function']}` without `{name}`"
     # A named tuple to which a release has added a field, or a class that has changed throughout.
     is_a_record = said["function"].endswith("__new__") or error.says(r"__init__\(\) missing [3-9]")
-    found = _between_two(error, what, tails)
+    found = _between_two(error, what, tails) or _by_the_methods_name(error, what, said["function"])
     return found or (_from_the_log_alone(error, what, said["function"], tails) if is_a_record else None)
 
 
@@ -91,6 +94,7 @@ def counted(error: Error) -> Diagnosis | None:
         return None
     what = f"gives `{said['function']}` other arguments than it takes"
     found = _between_two(error, what, _called(error, said["function"])) or _in_a_library(error, what, said["function"])
+    found = found or _by_the_methods_name(error, what, said["function"])
     return found and found.advising("if the call is yours, pass the later arguments by keyword")
 
 
@@ -211,6 +215,21 @@ def _in_a_library(error: Error, what: str, function: str) -> Diagnosis | None:
     )
 
 
+def _by_the_methods_name(error: Error, what: str, function: str) -> Diagnosis | None:
+    """Return the mismatch for a bare last line whose method, such as `_get_train_sampler`, only one library has."""
+    owner, _, method = function.rpartition(".")
+    if error.frames or not owner or method.strip("_").count("_") < 2:
+        return None
+    homes = {package.name.removeprefix("pytorch-") for package, _ in error.parties.definitions(method, None)}
+    if not (homes := homes - {"trl"} if "transformers" in homes else homes) or len(homes) > 1:
+        return None
+    home = homes.pop()
+    return PackageVersionMismatch.likely(
+        f"{home} {what}, so that class was written for another version of it",
+        f"pin the version of {home} that the project names, or update the package that has `{owner}`",
+    )
+
+
 def _from_the_log_alone(error: Error, what: str, function: str, tails: list[str]) -> Diagnosis | None:
     """Return the mismatch where the files are not here. Published code seldom calls its own functions wrongly."""
     if error.parties.environment:
@@ -218,7 +237,7 @@ def _from_the_log_alone(error: Error, what: str, function: str, tails: list[str]
     if found := _in_a_library(error, what, function):
         return found
     frame, first = error.frames[-1] if error.frames else None, tails[0].partition(".")[0] if tails else ""
-    if found := overrides.plug_in_among(error, f"the code {what}"):
+    if found := overrides.plug_in_among(error, f"the code {what}") or _by_the_methods_name(error, what, function):
         return found
     if (
         not first

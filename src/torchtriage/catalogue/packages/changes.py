@@ -38,12 +38,11 @@ _NOT_REGISTERED = (
     r"Model architectures \[(?P<name>\w+)\] are not supported",
     r"^No registered env with id: (?P<name>[\w/-]+)",
     r"^Unexpected architecture type in GGUF file.{0,200}?(?P<name>\w+)$",
+    r"^model_type: (?P<name>[\w.-]+) (?:is )?not (?:in|registered)",
     r"^Key (?P<name>\w+) not in \w+Config\b",
     r"\[(?P<name>\w+)\] is not the name of an existing",
     r"^(?:Unknown|Unrecognized|Unsupported) (?:model|architecture|backbone)(?: type| name)?:? (?P<name>[\w./-]+)$",
 )
-_LOOKS_UP = r"(?i:__all__|\w*registry|\w*_(?:factory|mapping))\[|:get_(?:model|class)\w*:"
-"""Code in which a KeyError is a name that nothing has registered."""
 _FRAMES = 3  # the innermost, among which the line that called a library still is
 
 
@@ -89,6 +88,11 @@ def announced(error: Error) -> Diagnosis | None:
         caller = error.caller_of(library)
         found = mismatch.undated(error, f"{who(caller)} uses what {library} has dropped", library, caller, gone=True)
         return found.advising("or do as the message says")
+    if removal and removal[1] and not (error.frames or error.says("(?i)torch")):
+        what = f"the code uses what a library removed in {removal[1]}"
+        return PackageVersionMismatch.likely(
+            what, f"downgrade it to a version <{removal[1]}", "or do as the message says"
+        )
     if taken := error.says(r"^(\w+) is already used by a Transformers (?:config|model)"):
         known = error.parties.package("transformers").history
         if known and (having := known.having(f"transformers.models.{taken[1]}")):
@@ -102,9 +106,7 @@ def announced(error: Error) -> Diagnosis | None:
 
 def unregistered(error: Error) -> Diagnosis | None:
     """Return the diagnosis for a model, a task or an option that a library's registry lacks."""
-    looks_up = error.type == "KeyError" and error.hit.within(_LOOKS_UP, 1)
-    said = next(filter(None, map(error.says, (*_NOT_REGISTERED, *[r"^(?P<name>[\w.-]+)$"] * looks_up))), None)
-    if not said or (looks_up and error.parties.environment and not error.frames[-1].package):
+    if not (said := next(filter(None, map(error.says, _NOT_REGISTERED)), None)):
         return None
     library = error.parties.owner(error.frames[-1]) if error.frames else None
     raised_by = error.hit.error.type.rpartition(".")[0].partition(".")[0] if error.hit.error else ""

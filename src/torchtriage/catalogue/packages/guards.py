@@ -50,6 +50,7 @@ _NOT_COMPILED = r"""(?xi) please\ (?:compile|build)\ (?:\w+\ ){0,3}(?:op|extensi
 _NOT_PACKAGES = (
     "python", "cuda", "pytorch", "version", "capability", "gcc", "driver", "it", "them", "with", "from", "a", *TORCH
 )  # fmt: skip
+_TELLING_MODELS = (4, 25)  # earlier models have names such as "clip" and "beit", which any dictionary may lack
 _AS_SPELLED = {"flash-attention": "flash-attn", "flashattention": "flash-attn", "opencv": "opencv-python"}
 _FOR_ANOTHER_NUMPY = r"numpy\.\w+ size changed, may indic|numpy\.core\.\w+ failed to import"
 _FOR_NUMPY_1 = r"compiled using NumPy 1\.x|_ARRAY_API not found|Expected 96 from C header, got 88"
@@ -63,7 +64,7 @@ def demanded(error: Error) -> Diagnosis | None:
         return None
     if listed := error.says(r"packages that were not found in your environment: (\w+)"):  # these are only imports
         return missing.absent(error, listed[1], None)
-    is_imports = bool(re.search(r"Import|NotFound|Version|Dependency", error.type))
+    is_imports = bool(re.search(r"Import|NotFound|Version|Dependency|^Exception$", error.type))
     told = error.says(_PIP)
     if not (is_imports or told or error.says(r"(?i)install|upgrad|updat|version|backend is required|is required to")):
         return None
@@ -166,7 +167,10 @@ def _asker(error: Error, package: Package) -> Package | None:
 def model_type(error: Error) -> Diagnosis | None:
     """Return the diagnosis for a checkpoint that names a model or a class which transformers does not have yet."""
     in_mapping = error.type == "KeyError" and error.hit.within(r"transformers/models/auto/configuration_auto", 1)
-    kind = error.says(r"^([\w.-]+)$" if in_mapping else r"has model type ([\w.-]+) but Transformers does not recognize")
+    is_bare = error.type == "KeyError" and not error.frames
+    kind = error.says(
+        r"^([\w.-]+)$" if in_mapping or is_bare else r"has model type ([\w.-]+) but Transformers does not recognize"
+    )
     tokenizer = error.says(r"Tokenizer class (\w+) does not exist or is not currently imported")
     if not (kind or tokenizer):
         return None
@@ -176,6 +180,8 @@ def model_type(error: Error) -> Diagnosis | None:
     good = package.history and package.history.having(
         f"transformers.models.{module}" if kind else f"transformers.{name}"
     )
+    if is_bare and not (good and numbers(good[0].series) >= _TELLING_MODELS and len(name) > 4):
+        return None
     if good and package.history and error.parties.lacks(package, good, package.history.releases):
         return mismatch.dated(error, f"the checkpoint needs `{name}`, which is only in {{when}}", package, good, None)
     if good:

@@ -90,7 +90,7 @@ def pin_without_a_wheel(hit: Hit) -> Diagnosis | None:
     return (
         NoWheelForPlatform.likely(
             f"the index has other releases of {hit['name']} for this Python and system, but not the pinned one",
-            "use the Python that the project names, which is often an older one, or loosen the pin",
+            "use the Python version that the project names, which is often an older one, or loosen the pin",
         )
         .explaining(text="No matching distribution")
         .ranked(Standing.WEAK)

@@ -77,7 +77,9 @@ def inherited(error: Error, owner: str, name: str) -> Diagnosis | None:
     good = library.history.having(f"{base}.{name}")
     in_use = library.distribution or error.hit.case.mentions("transformers|pretrained") or "Model" in base
     is_foreign = not (library.history.named(owner) or error.parties.is_own(owner))
-    if asker and asker.name == library.name and is_foreign and (good or _base_of(owner)):
+    # Trainer also asks plain modules for what only its own have.
+    derives = error.hit.within(r"transformers/modeling_utils\.py", 2) or re.search("Config$|Tokenizer", owner)
+    if asker and asker.name == library.name and is_foreign and derives:
         what = f"{library} needs `{name}` of `{owner}`, which was written for an earlier release"
         return mismatch.undated(error, what, library, None).advising(f"or update whatever defines `{owner}`")
     if not (good and in_use) or library.history.releases[-1] in good or library.release in good:

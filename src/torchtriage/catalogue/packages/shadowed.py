@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import sys
+from itertools import pairwise
 
 from torchtriage.catalogue.packages.evidence import Error
 from torchtriage.engine.naming import short_path
@@ -72,14 +73,23 @@ def _is_file_for(top: str, path: str) -> bool:
     return name == f"{top}.py" and top not in folders
 
 
-def in_pythons_place(error: Error) -> Diagnosis | None:
-    """Return the diagnosis where the failing file bears the name of a module of the standard library."""
+def by_its_file(error: Error) -> Diagnosis | None:
+    """Return the diagnosis where the failing file bears the name of a standard module, or imports its own name."""
     path = error.frames[-1].path if error.frames else ""
     backport = re.search(r"-packages/(\w+)(?:/__init__)?\.py$", path)
     if backport and backport[1] in sys.stdlib_module_names:
         name = "enum34" if backport[1] == "enum" else backport[1]
         fix = Fix(f"uninstall {name}", error.parties.uninstall(name))
         return PackageShadowed.certain(f"an obsolete backport hides the standard library's `{backport[1]}`", fix)
+    for importing, imported in pairwise(error.frames[-2:]):
+        top = os.path.splitext(os.path.basename(imported.path))[0]
+        is_own = not imported.package and imported.function == "<module>" and error.type == "ImportError"
+        if (
+            is_own
+            and re.match(rf"(?:import|from) {re.escape(top)}\b", importing.code)
+            and importing.file == imported.file
+        ):
+            return PackageShadowed.by(imported.file, top)
     return None
 
 

@@ -14,6 +14,7 @@ SIGKILL = (
     "is killed by signal: Killed",
     "Signal 9 (SIGKILL)",
     "terminated with signal SIGKILL",
+    "Command terminated by signal 9",
     "died with <Signals.SIGKILL",
     "{exitcode|exit code|return code}{:|=|} -9",
     "{exit code|exit status|exited with code}{:|} 137",

@@ -125,7 +125,8 @@ def _died_on_import() -> Diagnosis:
 )
 def unpicklable(hit: Hit) -> Diagnosis | None:
     cut_short = all(frame.package is None and "dump" not in frame.code for frame in hit.frames[-1:])
-    spawning = hit.within(_SPAWNING) or (cut_short and _may_spawn(hit))
+    is_bare_closure = "local object" in hit.message and not hit.frames  # little else pickles a whole data set
+    spawning = hit.within(_SPAWNING) or is_bare_closure or (cut_short and _may_spawn(hit))
     if not spawning or not hit.case.about_training:
         return None
     what = f"`{hit['name'].partition(chr(39))[0]}`" if hit["name"] else "an object"

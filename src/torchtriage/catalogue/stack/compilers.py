@@ -15,7 +15,6 @@ from torchtriage.model.stack import Stack
 from torchtriage.stack.judgement import Part, on_stack
 
 _TORCH_NEEDS_GCC_9 = "2.2-"
-_FOR_PYTHON = r"nvcc|triton|specify via CC|find MSVC|build_ext|pip install|build(?:ing)? wheel|pyproject|setup\.py"
 _EMBEDDED = r"python_embedd?ed"
 
 
@@ -111,11 +110,11 @@ def unfit_gcc(stack: Stack) -> Iterator[Diagnosis]:
 
 
 def _on_message(*wordings: str, fault: Callable[[Hit], Diagnosis], only_warns: bool = False) -> None:
-    """Add a detector for words that any C++ build can print, so that they count only in a build for Python."""
+    """Add a detector for words that any C++ build can print, unless it is another framework's."""
 
     @on(*wordings)
     def unfit_compiler(hit: Hit) -> Diagnosis | None:
-        if not (hit.case.about_training or hit.case.logged(_FOR_PYTHON)):
+        if not hit.case.about_training:
             return None
         diagnosis = fault(hit).hedged().ranked(Standing.WARNING) if only_warns else fault(hit)
         return diagnosis.explaining(text=BUILD_FAILED + "|WinError 2" + "|Segmentation" * only_warns)

@@ -80,6 +80,7 @@ class ExtensionAbiMismatch(Diagnosis, id="extension-abi-mismatch"):
     @classmethod
     def in_log(cls, hit: Hit, package: str | None) -> Diagnosis:
         name = re.sub(r"_\d?_?cuda$", "", package or "") or extension_in(hit)
+        name = None if name and name.startswith("_") else name  # a module within some package
         safe = commands.safe_name(name).replace("_", "-")
         command = (
             f"pip install --force-reinstall --no-deps --no-cache-dir --no-build-isolation --no-binary :all: {safe}"

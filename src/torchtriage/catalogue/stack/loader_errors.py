@@ -10,7 +10,8 @@ from torchtriage.catalogue.stack.libraries import VERSIONED_LIBRARY, CudaLibrary
 from torchtriage.catalogue.stack.toolkit import ToolkitTorchMismatch
 from torchtriage.engine.case import Hit
 from torchtriage.engine.rules import on
-from torchtriage.knowledge.packages import EXTENSIONS
+from torchtriage.engine.wording import LinePattern
+from torchtriage.knowledge.packages import EXTENSIONS, is_compiled
 from torchtriage.model.diagnosis import Diagnosis, Standing
 from torchtriage.stack.binaries import demangled
 
@@ -114,14 +115,17 @@ def missing_library(hit: Hit) -> Diagnosis | None:
 
 @on(
     "[WinError 127]",
-    "DLL load failed while importing {module:word}:",
+    LinePattern("DLL load failed", r"DLL load failed while importing (?P<module>\w{1,80})"),
     "DLL load failed{...60}The specified procedure could not be found",
     "Could not load this library: {...300}.{so|pyd}",
 )
 def unnamed_symbol(hit: Hit) -> Diagnosis | None:
     """Windows does not name the missing symbol, so only a known extension or companion is blamed."""
     package = _importer(hit) or extension_in(hit) or hit["module"]
-    if not re.search(f"{EXTENSIONS}|{COMPANION_NAMES}", package, re.I) or hit.case.said("undefined symbol"):
+    is_built_for_torch = re.search(f"{EXTENSIONS}|{COMPANION_NAMES}", package, re.I) or (
+        is_compiled(package) and "module could not" not in hit.message
+    )
+    if not is_built_for_torch or hit.case.said("undefined symbol"):
         return None
     fault = _for_another_torch(hit, package, "its binary does not load against this PyTorch's libraries")
     return fault.hedged().ranked(Standing.WEAK)

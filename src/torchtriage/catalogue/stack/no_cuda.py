@@ -21,7 +21,7 @@ _WITHOUT_A_GPU = (NoGpuVisible, CheckpointNeedsMapLocation, InvalidDeviceOrdinal
 _SAYS_NO_GPU = r"""(?xi)
       \b(?:cuda|gpus?)\ (?:is\ |are\ )?(?:not\ |un)(?:availab|found|detected)
     | \bno\ (?:nvidia\ |cuda\ )?(?:gpus?|gpu\ resources|cuda\ devices?)\ (?:is\ |was\ )?(?:availab|found|detected)
-    | \bonly\ works\ on\ nvidia | \bfailed\ to\ infer\ device\ type
+    | \bfailed\ to\ infer\ device\ type
     | \brequires\ a\ gpu\b | can\ only\ be\ used\ on\ cuda
 """
 _SAYS_TOO_FEW_GPUS = r"""(?xi) available\ GPUs.{0,20}\ less\ than | required\ GPUs\ exceeds | not\ enough\ GPUs
@@ -105,7 +105,7 @@ def cuda_not_compiled(hit: Hit) -> Diagnosis:
     "could not select device driver",
     "{unknown or invalid runtime name:|Unknown runtime specified} nvidia",
     "NVIDIA Driver was not detected",
-    "libcuda.so.1: cannot open shared object file",
+    "{libcuda|libnvidia-ml}.so.1: cannot open shared object file",
     "Setting the available devices to be zero",
     "Error {100|304}: {no CUDA|OS call failed}",
     *FABRIC_NOT_READY,
@@ -157,7 +157,11 @@ def said_to_have_no_gpu(hit: Hit) -> Diagnosis | None:
     test = hit.code if hit.code.startswith("assert ") and hit.error.name in ("AssertionError", "") else ""
     if "cuda.device_count()" in test or re.search(_SAYS_TOO_FEW_GPUS, hit.error.message[:400]):
         return InvalidDeviceOrdinal.in_log(hit).hedged().ranked(Standing.WEAK)
-    if "NoneType" in hit.error.message[:100] and hit.within(r"(?i)version\.cuda\b|setup\.py:.*cuda_version.*split", 1):
+    if (
+        "NoneType" in hit.error.message[:100]
+        and not hit.within("bitsandbytes", 1)
+        and hit.within(r"(?i)version\.cuda\b|setup\.py:.*cuda_version.*split", 1)
+    ):
         return CpuOnlyBuild.in_log(hit.case).hedged().noting("`torch.version.cuda` is None").ranked(Standing.WEAK)
     if hit.within(r"cpp_extension\.py:_get_cuda_arch_flags: arch_list\[-1\]", 1):
         message = "the build finds no GPU, so it cannot tell which architectures to compile for"

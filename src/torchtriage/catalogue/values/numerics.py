@@ -155,7 +155,9 @@ def invalid_distribution(hit: Hit) -> Diagnosis:
 )
 def nan_met_later(hit: Hit) -> Diagnosis | None:
     """Other libraries are often the first to notice what the model has produced."""
-    after_training = hit.case.mentions(r"after (?:\w+ ){1,3}(?:epochs|iterations|steps)|matcher")
+    after_training = hit.case.mentions(
+        r"after (?:\w+ ){1,3}(?:epochs|iterations|steps)|matcher|learning rate|numeric entr"
+    )
     return (
         invalid_distribution(hit)
         if after_training or (hit.case.about_training and hit.case.logged(_NAN_LOSS))

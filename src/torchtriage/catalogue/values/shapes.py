@@ -223,7 +223,7 @@ def said_not_to_fit(hit: Hit) -> Diagnosis | None:
         return None
     text = error.message[:300]
     says_so = re.search(_SAYS_SHAPES_DIFFER, text) and not re.search(_OTHER_SIZES, text)
-    if not (hit.case.about_training and (says_so or (not text and re.match(_ASSERTS_A_SHAPE, hit.code)))):
+    if not (says_so or (not text and re.match(_ASSERTS_A_SHAPE, hit.code))):
         return None
     message = "two shapes or sizes that have to agree do not"
     return ShapeMismatch.unexplained(message).hedged().ranked(Standing.WEAK)
