@@ -32,6 +32,10 @@ def test_a_bare_message_is_read(message, cause):
     [
         "No checkpoint found in runs/first\nepoch 1 loss 0.52\nepoch 2 loss 0.41\n",
         f"{LEAD_IN}\nNo checkpoint found in runs/first, using random weights\n",
+        "Preparing the data set.\nCheckpoint file not found, training from scratch.\n",
+        "Starting the training run.\nCUDA is not available\nRunning on cpu\nDone\n",
+        "Running the data check.\n0 invalid labels\n",
+        "Loading the model now.\nPlease update your PyTorch to get faster attention\nSaved output.png\n",
         f"{LEAD_IN}\nWARNING: please install apex first\n",
         f"{LEAD_IN}\nI think that my dataset is empty, or maybe the model was not found\n",
         f"{LEAD_IN}\nrm: cannot remove 'out/last.pt': No such file or directory\n",
@@ -49,8 +53,9 @@ def test_what_a_program_goes_on_from_or_a_person_supposes_is_no_cause(text):
     [
         ("Killed", "host-out-of-memory", "RAM"),
         ("OSError: [Errno 28] No space left on device", "disk-full", "quota"),
-        ("KeyError: 'mistral'", "package-version-mismatch", "transformers"),
-        ("KeyError: 'clip'", "unrecognized", "KeyError"),
+        ("With from_pretrained:\nKeyError: 'mistral'", "package-version-mismatch", "transformers"),
+        ("KeyError: 'align'", "unrecognized", "KeyError"),
+        ("With from_pretrained:\nKeyError: 'clip'", "unrecognized", "KeyError"),
         ("KeyError: 'head.fc.weight'", "checkpoint-model-mismatch", "head.fc.weight"),
         ("TypeError: __init__() got an unexpected keyword argument 'gpus'", "package-version-mismatch", "Trainer"),
         ("TypeError: __init__() got an unexpected keyword argument 'colour'", "unrecognized", "colour"),
@@ -76,3 +81,9 @@ def test_a_message_is_not_joined_to_the_sentence_before_it():
     text = "Training goes well on the scans, but inference from the saved files gives\n"
     text += "'SwinTransformer' object has no attribute 'pos_drop'\n"
     assert "timm" in torchtriage.explain(text).answer.message
+
+
+@pytest.mark.parametrize("line", ["val.error: 0.12", "best loss: inf", "Files already downloaded and verified."])
+def test_a_healthy_log_stays_ok(line):
+    steps = "Epoch 1/2 loss 0.9\nEpoch 2/2 loss 0.5\n"
+    assert torchtriage.explain(f"{line}\n{steps}").verdict == torchtriage.explain(f"{steps}{line}\n").verdict == "ok"

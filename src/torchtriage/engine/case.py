@@ -114,7 +114,7 @@ class Case:
         return bool(named and re.search(_OTHER_FRAMEWORKS, _CHATTER.sub("", self.text), re.I))
 
     @cached_property
-    def about_training(self) -> bool:
+    def may_be_torch(self) -> bool:
         """For failures that any program can have: whether this one may be a PyTorch job's."""
         return self.about_torch or not self.about_another_framework
 

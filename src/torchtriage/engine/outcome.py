@@ -97,5 +97,7 @@ def _spoken_lines(timeline: Timeline) -> Iterator[Line]:
     opening = (line for line in timeline.lines[: prose.EDGE] if not timeline.steps.until(line))
     closing = (line for line in timeline.ending[: -prose.EDGE - 1 : -1] if not timeline.finishes.after(line))
     yield from (line for line in (*opening, *closing) if prose.is_spoken(line))
-    if len(timeline.lines) <= NEAR and not timeline.finish:  # an excerpt, of which somebody says something
-        yield from filter(prose.introduces, timeline.lines[:1])
+    if len(timeline.lines) <= NEAR and not timeline.finish:  # an excerpt, of which somebody may say something
+        for line in timeline.lines[:1]:
+            if prose.is_sentence(line) or (prose.introduces(line) and timeline.steps.after(line) < 2):
+                yield line

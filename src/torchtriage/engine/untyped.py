@@ -18,7 +18,8 @@ _TYPES = (
     (r"^name \S+ is not defined", "NameError"),
 )
 _LEAD_IN = r"(?i)^\W{0,8}(?:exception during processing|error occurred when executing \S{1,80}|error)\b[\s!:\]]{0,8}"
-_GOES_ON = r"(?i)\w(?:ing|ue) without|fall(?:ing)? ?back|skip|optional|retry|\b(?:info|debug|will)\b|[,.;] using\b"
+_GOES_ON = r"""(?xi) \w(?:ing|ue)\ without | fall(?:ing)?\ ?back | skip | optional | from\ scratch | instead | retry
+    | \b(?:info|debug|will)\b | [,.;]\ using\b | ^0\s"""
 
 
 def untyped_errors(case: Case) -> Iterator[Failure]:
@@ -29,13 +30,15 @@ def untyped_errors(case: Case) -> Iterator[Failure]:
     traced = {index for error in case.log.errors for index in range(error.start, error.at + 1)}
     filled = [index for index, line in enumerate(lines) if line.text.strip(" `") and index not in traced]
     spoken = {index for index in filled if prose.is_spoken(lines[index])}
-    is_reported = bool(spoken or traced) or any(prose.introduces(lines[index]) for index in filled[:1])
+    # Programs print sentences too. After one that may be a lead-in, only the very last line is taken for the message.
+    is_introduced = any(prose.introduces(lines[index]) for index in filled[:1])
+    reported = filled[1:] if spoken or traced else filled[1:][-1:] if is_introduced else []
     for index in filled[::-1][:_LAST_LINES]:
         line, hit = lines[index], case.hit_at(index)
         is_error = sign_in(line, Weight.ERROR)
         if line.stamped and not is_error:
             return  # the program went on from whatever stands above
-        is_message = is_error or (is_reported and index != filled[0] and not re.search(_GOES_ON, line.opening))
+        is_message = is_error or (index in reported and not re.search(_GOES_ON, line.opening))
         is_a_commands = re.match(r"(?!error)[a-z]{2,8}: ", line.text)  # a script goes on after one
         if is_message and index not in spoken and not (hit.is_warning or hit.is_source_code or is_a_commands):
             yield _raised(index, hit)

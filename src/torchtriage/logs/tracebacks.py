@@ -121,7 +121,9 @@ class _StreamParser:
                 match = _BARE_EXCEPTION.match(text)
         if not match and self._open and self._open.frames and index - self._open.last < 3:
             match = _ANY_EXCEPTION.match(text)
-        if not (match := match or _FROM_ERRORS.match(text)):
+        if not match and (named := _FROM_ERRORS.match(text)) and not _METRIC.match(named[2]):
+            match = named
+        if not match:
             return False
         self._finish(match[1], _unwrapped(text[match.start(2) :]) if match[2] else "", index)
         return True

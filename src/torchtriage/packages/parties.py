@@ -34,7 +34,7 @@ _USUAL_ALIASES = {
     "nn": "torch", "F": "torch", "optim": "torch", "gr": "gradio", "pd": "pandas", "A": "albumentations",
     "nx": "networkx", "sns": "seaborn", "st": "streamlit", "sv": "supervision",
 }  # fmt: skip
-_IN_A_CLONE = r"(?i)(?:^|/)(\w{4})[\w.-]*/(?:src/)?(?=\1)(\w+)/"
+_IN_A_CLONE = r"(?i)(?:^|/)(\w{4,40})[\w.-]{0,40}/(?:src/)?(\1)/"
 _LIKE_A_TYPO = 0.8  # difflib's ratio for one wrong letter in five
 _MOST_FILES = 8  # of the program, from the failing line outwards
 

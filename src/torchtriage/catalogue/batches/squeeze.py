@@ -105,7 +105,7 @@ def missing_dimension(hit: Hit) -> Diagnosis | None:
 )
 def python_error_after_squeeze(hit: Hit) -> Diagnosis | None:
     """Plain Python's and NumPy's errors are ours only with both a `squeeze()` and a batch of one in sight."""
-    return _squeezed(hit) if hit.case.about_training and _bare_squeeze(hit) and clues.batch_of_one(hit) else None
+    return _squeezed(hit) if hit.case.may_be_torch and _bare_squeeze(hit) and clues.batch_of_one(hit) else None
 
 
 @on(*layers.INPUT_RANK)

@@ -100,7 +100,7 @@ def weights_only(hit: Hit) -> Diagnosis:
 
 @on("invalid load key, '{key:text}'.", "invalid load key")
 def not_a_pickle(hit: Hit) -> Diagnosis | None:
-    if not _is_loading(hit) and (hit.frames or (not hit.case.about_training and hit.case.mentions(r"pickle\.load"))):
+    if not _is_loading(hit) and (hit.frames or (not hit.case.may_be_torch and hit.case.mentions(r"pickle\.load"))):
         return None
     key = re.search(r"load key, .(\\x\w\w|\\[nr]|.)", hit.message)
     return _not_a_checkpoint(key[1].encode().decode("unicode_escape", "ignore") if key and key[1] != "\\" else "")

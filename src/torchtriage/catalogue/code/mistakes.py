@@ -35,7 +35,7 @@ def skipped_step(hit: Hit) -> Diagnosis | None:
     earlier = " ".join(line.text for line in lines[max(0, hit.match.first - _ONE_EPOCH) : hit.match.first])
     skipped = re.search(_SKIPPED, earlier)
     places = hit.case.code_faults(SwallowedException)
-    if not (hit.case.about_training and (skipped or places or hit.case.reported(_SILENT_HANDLER))):
+    if not (hit.case.may_be_torch and (skipped or places or hit.case.reported(_SILENT_HANDLER))):
         return None
     message = "a step failed inside `try`, the handler went on, and a later line needs that step's result"
     advice = "fix the error that was caught; and `continue` or re-raise in the handler"

@@ -20,7 +20,8 @@ _IN_USE = (
     "Tried to launch distributed communication on port",
 )
 _OTHER_REASON_NOT_TO_LISTEN = r"server socket .{0,200}(?:Permission denied|EACCES|not supported)"
-_LAUNCHERS_VARIABLE = r"KeyError: \W?(?:(?:LOCAL_|NODE_)?(?:RANK|WORLD_SIZE)|(?:MASTER|OMPI_COMM|SLURM)_[A-Z_]{2,30})\b"
+_LAUNCHERS_VARIABLE = r"""(?x) KeyError:\ \W? (?: (?:LOCAL_|NODE_)?(?:RANK|WORLD_SIZE) | OMPI_COMM_WORLD_\w{1,20}
+    | MASTER_(?:ADDR|PORT|HOST) | SLURM_(?:PROCID|LOCALID|NODEID|NTASKS|(?:JOB_)?NODELIST) )\b"""
 _USE_GLOO = "pass `backend='gloo'` to `init_process_group`"
 
 

@@ -127,7 +127,7 @@ def nothing_loaded(hit: Hit) -> Diagnosis | None:
             error.name == "AssertionError"
             and re.match(r"assert len\(\S{0,40}(?:data|im|file)\S{0,40}\) ?(?:>|!=) ?0", hit.code)
         )
-        or (error.name == "UnboundLocalError" and re.search(_OF_A_LOOP, text))
+        or (error.name == "UnboundLocalError" and re.search(_OF_A_LOOP, text) and "+=" not in hit.code)
         or hit.within(r"data/distributed\.py:__iter__: assert len\(indices\)", 1)  # it cannot pad so few for the ranks
         or (error.name == "StopIteration" and re.search(r"next\(iter\(.{0,80}(?:load|dl)", hit.code))
     )
@@ -208,7 +208,7 @@ def image_is_none(hit: Hit) -> Diagnosis | None:
 
 @on("codec can't decode byte")
 def wrong_encoding(hit: Hit) -> Diagnosis | None:
-    if not hit.within(_IN_DATA_CODE, 4) or not hit.case.about_training or hit.within(r"subprocess|serialization", 4):
+    if not hit.within(_IN_DATA_CODE, 4) or not hit.case.may_be_torch or hit.within(r"subprocess|serialization", 4):
         return None
     advice = "open it with `encoding='utf-8'`, or set `PYTHONUTF8=1`"
     if "utf-8" in hit.message:

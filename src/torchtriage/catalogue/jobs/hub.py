@@ -21,7 +21,7 @@ _DOWNLOADING = r"huggingface_hub/(?!inference)|torch/hub\.py|download|urlretriev
 _NO_CONNECTION = r"(?i)urlopen error|Max retries|timed out|resolution|unreachable|SSL|Proxy|Connection|HTTP Error"
 _FROM_A_HOST = r"urlopen error|huggingface\.co|github(?:usercontent)?\.com|download\.pytorch\.org|CERTIFICATE_VERIFY"
 _SAYS_NOT_FETCHED = (
-    r"(?i)(?:fail(?:ed)? to|unable to|can(?:no|')t|could ?n[o']t) (?:be )?(?:download|clone)|download failed"
+    r"(?i)(?:fail(?:ed)? to|unable to|can(?:no|')t|could ?n[o']t) (?:be )?(?:download|clone(?! object))|download failed"
 )
 _LOG_IN = Fix(
     "log in with a token that may read it, or set `HF_TOKEN` (older releases: `huggingface-cli login`)", "hf auth login"

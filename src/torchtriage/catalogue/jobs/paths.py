@@ -159,14 +159,14 @@ def file_not_found(hit: Hit) -> Diagnosis | None:
     if not error:
         return None
     text = error.message.partition("\n")[0][:1000] or error.message[:1000]
-    if hit.within(STARTS_A_PROCESS, 2) or ("[WinError 2]" in text and not path_in(text)):  # a file would be named
+    if hit.within(STARTS_A_PROCESS, 2) or ("[WinError 2]" in text and not (path_in(text) or hit.frames)):
         return missing_command(hit, path_in(text)) if error.name == "FileNotFoundError" else None
     if re.search(_NO_VOCABULARY, text) and hit.within(r"tokeniz|sentencepiece", 3):
         return missing_path(hit, "", _WHOLE_MODEL).noting("the tokenizer found no vocabulary file, and opened None")
     text = next((line for line in error.message[:1000].splitlines() if "No such file" in line), text)
     in_own_words = error.name not in _OF_CODE and re.search(_ABSENT, text) and re.search(_ABOUT_A_FILE, text)
     says_so = in_own_words or "no such file" in text.lower()
-    is_a_path = re.fullmatch(r"\S*[/\\]\S+\.\w{2,5}", text)  # as in `assert exists(path), path`
+    is_a_path = re.fullmatch(r"\S*[/\\]\S+\.\w{2,5}", text) and (not hit.code or "is not None" in hit.code)
     asserts = error.name in ("AssertionError", "") and (is_a_path or hit.within(_ASSERTS_A_FILE, 1))
     if not (says_so or asserts or error.name in _ITS_TYPES):
         return None
@@ -308,7 +308,7 @@ def yolo_dataset(hit: Hit) -> Diagnosis:
 
 @on("[Errno 28] No space left on device", "Disk quota exceeded", "Not enough disk space. Needed", "kind: StorageFull")
 def disk_full(hit: Hit) -> Diagnosis | None:
-    if not hit.error or not hit.case.about_training or hit.within(r"multiprocess\w*/|shared_memory", 3):
+    if not hit.error or not hit.case.may_be_torch or hit.within(r"multiprocess\w*/|shared_memory", 3):
         return None
     return DiskFull.certain("a disk or a quota is full", _MAKE_ROOM).explaining(text="write|unexpected pos")
 

@@ -62,7 +62,10 @@ def keyword(error: Error) -> Diagnosis | None:
 
 def _call_with(error: Error, keyword: str) -> str:
     """Return the function that a line passes a keyword to. `inspect`, which decorators ask, does not name it."""
-    calls = (re.search(rf"(\w+)\((?:[^()]|\([^()]*\))*\b{keyword} ?=", one.code) for one in reversed(error.frames))
+    calls = (
+        re.search(rf"\b(\w{{1,80}})\((?:[^()]|\([^()]{{0,200}}\)){{0,200}}\b{keyword} ?=", one.code)
+        for one in reversed(error.frames)
+    )
     return next((call[1] for call in calls if call), "a function")
 
 
@@ -203,6 +206,8 @@ def _in_a_library(error: Error, what: str, function: str) -> Diagnosis | None:
     library = parties.owner(next(callers, None))
     if not library or library.name in TORCH or re.fullmatch(overrides.WRITTEN_BY_USERS, last) or parties.is_own(first):
         return None
+    if "." not in function and not last.startswith("_") and not error.hit.within(rf"\b{re.escape(last)}\(", 1):
+        return None  # a plain function that the library knows under another name is a callback
     patcher = parties.package(last.strip("_").partition("_")[0])  # a patch often bears its package's name
     others = [patcher] * (patcher.is_known and patcher.name not in ("python", library.name))
     return PackageVersionMismatch.likely(

@@ -56,7 +56,7 @@ def _by_its_frames(error: Error) -> Diagnosis | None:
     if not (at_import or (is_of_code and len({frame.package for frame in frames} - {None, *TORCH}) > 1)):
         return None
     callee = error.parties.owner(frames[-1])
-    if callee is None or callee.name in TORCH:
+    if callee is None or callee.name in (*TORCH, "python"):
         return None
     caller = error.caller_of(callee)
     if declared := caller and mismatch.unmet(error, caller, callee):
@@ -72,7 +72,8 @@ def _by_its_frames(error: Error) -> Diagnosis | None:
         mismatch.unmet(error, callee, other) or shadowed.shadowed(error, other.module)
         for other in map(error.parties.named, (one.name for one in needed))
     )
-    return next(filter(None, found), None) or _fails_to_import(error, callee)
+    refuses_a_setting = error.type in ("ValueError", "KeyError", "AssertionError")
+    return next(filter(None, found), None) or (None if refuses_a_setting else _fails_to_import(error, callee))
 
 
 def _fails_to_import(error: Error, package: Package) -> Diagnosis:

@@ -28,7 +28,7 @@ _AT_LEAST = (
 )
 _AT_LEAST_OF = rf"version (\d+\.[\d.]*\d) or (?:higher|later|newer) of ({_NAME})"
 _OUTDATED = (
-    rf"(?i)\b(?:upgrad|updat)(?:e|ing) (?:your |the )?({_NAME})",
+    rf"(?i)\b(?:upgrad|updat)(?:e|ing) (?:your |the )?({_NAME})(?= version| package| or | to v?\d|[.,!]|$)",
     rf"(?i)\b(?:newer|latest|more recent) version of ({_NAME})",
     rf"(?i)\b({_NAME}) (?:version |installation )?(?:\S+ )?is (?:too old|outdated|out of date)",
 )
@@ -64,9 +64,15 @@ def demanded(error: Error) -> Diagnosis | None:
         return None
     if listed := error.says(r"packages that were not found in your environment: (\w+)"):  # these are only imports
         return missing.absent(error, listed[1], None)
-    is_imports = bool(re.search(r"Import|NotFound|Version|Dependency|^Exception$", error.type))
+    is_imports = bool(re.search(r"Import|NotFound|Version|Dependency", error.type))
     told = error.says(_PIP)
-    if not (is_imports or told or error.says(r"(?i)install|upgrad|updat|version|backend is required|is required to")):
+    is_bounded = error.type == "Exception" and (error.says(_BOUNDED) or error.says(_AT_MOST))
+    if not (
+        is_imports
+        or is_bounded
+        or told
+        or error.says(r"(?i)install|upgrad|updat|version|backend is required|is required to")
+    ):
         return None
     bounds = [(one[2], f">={one[1]}") for one in re.finditer(_AT_LEAST_OF, error.words)]
     bounds += [(one[1], one[2]) for one in re.finditer(_BOUNDED, error.words)]
@@ -95,10 +101,10 @@ def _named_as_absent(error: Error) -> Diagnosis | None:
     named = (one[1] for pattern in _ABSENT for one in re.finditer(pattern, error.words))
     found = next(filter(None, (_wanted(error, name, vouched) for name in dict.fromkeys(named))), None)
     unknown = error.says(rf"^({_NAME}) is (?:required but )?not installed") if error.type == "ImportError" else None
-    unknown = unknown or error.says(rf"(?i)\b(?:please|you (?:need to|must)) install ({_NAME})(?:$|[.,!]| first| to )")
-    if found or not unknown or unknown[1].lower() in _NOT_PACKAGES:
-        return found
-    return missing.absent(error, unknown[1], None)
+    unknown = unknown or error.says(
+        r"(?i)\b(?:please|you (?:need to|must)) install ([A-Za-z]+[_\d]\w*)(?:$|[.,!]| first| to )"
+    )
+    return found or (missing.absent(error, unknown[1], None) if unknown else None)
 
 
 def _is_what_was_found(error: Error, name: str, bound: str) -> bool:
@@ -167,7 +173,9 @@ def _asker(error: Error, package: Package) -> Package | None:
 def model_type(error: Error) -> Diagnosis | None:
     """Return the diagnosis for a checkpoint that names a model or a class which transformers does not have yet."""
     in_mapping = error.type == "KeyError" and error.hit.within(r"transformers/models/auto/configuration_auto", 1)
-    is_bare = error.type == "KeyError" and not error.frames
+    is_bare = (
+        error.type == "KeyError" and not error.frames and error.hit.case.reported("transformers|pretrained|hugging")
+    )
     kind = error.says(
         r"^([\w.-]+)$" if in_mapping or is_bare else r"has model type ([\w.-]+) but Transformers does not recognize"
     )
@@ -183,7 +191,8 @@ def model_type(error: Error) -> Diagnosis | None:
     if is_bare and not (good and numbers(good[0].series) >= _TELLING_MODELS and len(name) > 4):
         return None
     if good and package.history and error.parties.lacks(package, good, package.history.releases):
-        return mismatch.dated(error, f"the checkpoint needs `{name}`, which is only in {{when}}", package, good, None)
+        found = mismatch.dated(error, f"the checkpoint needs `{name}`, which is only in {{when}}", package, good, None)
+        return found.hedged() if is_bare else found
     if good:
         return None
     return PackageVersionMismatch.likely(

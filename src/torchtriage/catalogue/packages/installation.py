@@ -9,6 +9,7 @@ from torchtriage.catalogue.packages.interpreter import WrongInterpreter
 from torchtriage.catalogue.packages.mismatch import PackageVersionMismatch, as_of
 from torchtriage.catalogue.packages.missing import PackageMissing
 from torchtriage.catalogue.stack.builds import NoWheelForPlatform
+from torchtriage.catalogue.stack.toolkit import BUILD_FAILED
 from torchtriage.engine.case import Hit
 from torchtriage.engine.rules import on
 from torchtriage.engine.wording import LinePattern
@@ -155,7 +156,7 @@ def header_missing(hit: Hit) -> Diagnosis | None:
             "install that library's development package (`-dev`), or take a wheel or conda's build of what needs it",
             "if it belongs to a submodule, fetch that: `git submodule update --init --recursive`",
         )
-        .explaining(text="compil|build|exit status|subprocess")
+        .explaining(text=BUILD_FAILED)
         .ranked(Standing.WEAK)
     )
 

@@ -23,7 +23,7 @@ AS_MODULES = {
 _ONLY_IN_3 = r"""(?x)
       print\ ?\(.*\b(?:end|file|sep|flush)\ ?= | \bfile=sys\. | (?<![\w'"])f['"] | ^nonlocal\s
     | ^def\ .*\)\ ?-> | ^def\ \w+\([^=\#'"]*\w:\ ?\w | ^\w+:\ [\w.\[\],\ ]+\ =   # annotations
-    | \*\*[^(),]+, | [\[{]\*\w | [\w)]\ @\ \w | ^[\w,\ ]*\*\w+[\w,\ ]*=
+    | \*\*[^(),]+, | [\[{]\*\w | [\w)]\ @\ \w | ^[\w,\ ]{0,200}\*\w[\w,\ ]{0,200}=
 """
 _FOR_ANOTHER_PYTHON = r"""(?x)
       ^No\ module\ named\ encodings$ | SRE\ module\ mismatch | module\ was\ compiled\ for\ Python

@@ -28,6 +28,7 @@ _SHIP_WHEELS = ("bitsandbytes", "xformers", "vllm")
 _ISOLATED_BUILD = r"pip-(?:build-env|req-build|install)-|Getting requirements to build \w+ did not run|/uv/builds-v\d"
 _NEEDED_TO_BUILD = ("torch", "numpy", "Cython", "packaging", "pkg_resources", "psutil")
 _FLAG = r"(?i)assert (?:has_(\w+)|(?:is_)?(\w+?)_(?:available|installed)(?:\(\))?)"
+_STANDS_IN = r"\b(flash_attn\w{0,40})\(|\bamp\.(?:initialize|scale_loss)"
 _PARENTS = 3  # folders above the script in which the project's root may be
 
 
@@ -178,18 +179,20 @@ def _without_a_name(error: Error, top: str, caller: Package | None) -> list[Advi
 def after_a_guarded_import(error: Error) -> Diagnosis | None:
     """Return the diagnosis where an import failed inside `try`, and a later line needs its name or asserts its flag."""
     code = error.frames[-1].code if error.frames else ""
-    unset = error.says(r"^name (\w+) is not defined")
-    flag = error.type in ("AssertionError", "") and not error.words and re.fullmatch(_FLAG, code)
-    empty = error.says("^NoneType object") and re.search(
-        r"\b(amp)\.(?:initialize|scale_loss)|\b(flash_attn)\w*\(", code
-    )
-    name = next(filter(None, found.groups())).lower() if (found := unset or flag or empty) else ""
-    if unset and is_compiled(name) and not name.startswith("cuda_"):
-        return never_built(name)
-    parts = {"amp": "apex"}.get(name, name).split("_")
-    packages = (error.parties.package("_".join(parts[:count])) for count in range(len(parts), 0, -1))
-    package = next((one for one in packages if is_extension(one.name) or (flag and one.is_known)), None)
-    if package is None or package.distribution or package.name in (*TORCH, "python"):
+    if unset := error.says(r"^name (\w+) is not defined"):
+        name = unset[1]
+        if is_compiled(name) and (f"{name}." in code if code else re.fullmatch(r"(?!use|is|has|no|to)\w+_cuda", name)):
+            return never_built(name)
+    elif error.says("^NoneType object") and (used := re.search(_STANDS_IN, code)):
+        name = used[1] or "apex"
+    elif error.type in ("AssertionError", "") and not error.words and (flag := re.fullmatch(_FLAG, code)):
+        name = (flag[1] or flag[2]).lower()
+    else:
+        return None
+    package = error.parties.package(re.sub(r"^flash_attn_\w+", "flash_attn", name))
+    if not (is_extension(package.name) or (package.history and error.type != "NameError")):
+        return None
+    if package.distribution or package.name in (*TORCH, "python"):
         return None
     return PackageMissing.likely(
         f"the code needs {package.name}, whose import failed earlier inside `try`",

@@ -12,6 +12,7 @@ from torchtriage.engine.naming import short_path
 from torchtriage.model.diagnosis import Diagnosis
 from torchtriage.model.report import Fix
 
+_TRIPS = ("AttributeError", "ImportError", "SyntaxError")  # how old code fails on a later Python
 _FROM_ITS_SOURCE = r"has loaded the torch/_C folder|Python from the parent directory|from its source (?:directory|tree)"
 
 
@@ -77,7 +78,8 @@ def by_its_file(error: Error) -> Diagnosis | None:
     """Return the diagnosis where the failing file bears the name of a standard module, or imports its own name."""
     path = error.frames[-1].path if error.frames else ""
     backport = re.search(r"-packages/(\w+)(?:/__init__)?\.py$", path)
-    if backport and backport[1] in sys.stdlib_module_names:
+    is_needed = "/python3.6/" in path and backport and backport[1] in ("dataclasses", "contextvars")
+    if backport and backport[1] in sys.stdlib_module_names and error.type in _TRIPS and not is_needed:
         name = "enum34" if backport[1] == "enum" else backport[1]
         fix = Fix(f"uninstall {name}", error.parties.uninstall(name))
         return PackageShadowed.certain(f"an obsolete backport hides the standard library's `{backport[1]}`", fix)

@@ -16,6 +16,7 @@ from torchtriage.catalogue.processes.signals import (
     ended_by_the_scheduler,
 )
 from torchtriage.catalogue.processes.workers import WORKER_ENDED
+from torchtriage.catalogue.stack.toolkit import BUILD_FAILED
 from torchtriage.engine.case import Hit
 from torchtriage.engine.rules import on
 from torchtriage.engine.wording import LinePattern
@@ -108,7 +109,7 @@ def oom_killer(hit: Hit) -> Diagnosis:
     LinePattern("MemoryError", r"(?<![A-Za-z])(?:_Array)?MemoryError\b"),
 )
 def system_allocation(hit: Hit) -> Diagnosis | None:
-    if not hit.case.about_training or re.search(r"DefaultCPUAllocator|ibv_|cudaError", hit.message):
+    if not hit.case.may_be_torch or re.search(r"DefaultCPUAllocator|ibv_|cudaError", hit.message):
         return None
     return HostOutOfMemory.likely("the machine ran out of RAM", "load data lazily, and use fewer workers")
 
@@ -122,7 +123,7 @@ def compiler_killed(hit: Hit) -> Diagnosis:
     diagnosis = HostOutOfMemory.likely(
         "the compiler was killed for its RAM", "compile fewer files at once: `MAX_JOBS=1`"
     )
-    return diagnosis.explaining(text="compil|build|exit status|subprocess")
+    return diagnosis.explaining(text=BUILD_FAILED)
 
 
 @on("One of the subprocesses has abruptly died during map operation")
@@ -142,7 +143,7 @@ KILLED = HostOutOfMemory.likely(
 
 @on(*SIGKILL)
 def killed(hit: Hit) -> Diagnosis | None:
-    if not hit.case.about_training:
+    if not hit.case.may_be_torch:
         return None
     if ended_by_the_scheduler(hit):
         return Unrecognized.echo("a process was ended by SIGKILL")
@@ -194,7 +195,7 @@ def shared_memory_full_on_windows(hit: Hit) -> Diagnosis:
     "Caught signal 7 (Bus error",
 )
 def bus_error(hit: Hit) -> Diagnosis | None:
-    return shared_memory_full(hit).hedged().ranked(Standing.FALLBACK) if hit.case.about_training else None
+    return shared_memory_full(hit).hedged().ranked(Standing.FALLBACK) if hit.case.may_be_torch else None
 
 
 @on("No space left on device (28)")

@@ -152,7 +152,7 @@ def hung_up(hit: Hit) -> Diagnosis | None:
         "the job got SIGHUP: the terminal or SSH session that started it was closed",
         "run it inside `tmux` or under `setsid`; `nohup` does not protect torchrun, which handles SIGHUP itself",
     )
-    return diagnosis.ranked(Standing.FALLBACK) if hit.case.about_training else None
+    return diagnosis.ranked(Standing.FALLBACK) if hit.case.may_be_torch else None
 
 
 @on(LinePattern("Terminated", r"^Terminated$|\d Terminated  "))
@@ -161,7 +161,7 @@ def terminated(hit: Hit, signal: str = "SIGTERM") -> Diagnosis | None:
         f"the job got {signal} from outside: a time limit, a preemption or a `kill`",
         "look in the scheduler's records for the reason, and resume from a checkpoint",
     )
-    return (_after_a_crash(hit) or diagnosis.ranked(Standing.FALLBACK)) if hit.case.about_training else None
+    return (_after_a_crash(hit) or diagnosis.ranked(Standing.FALLBACK)) if hit.case.may_be_torch else None
 
 
 @on(

@@ -87,7 +87,7 @@ def worker_ended_at_start(hit: Hit) -> Diagnosis | None:
 )
 def unguarded(hit: Hit) -> Diagnosis | None:
     message = "each spawned worker imports the script, and so runs its top level again"
-    return MissingMainGuard.certain(message, _GUARD) if hit.case.about_training else None
+    return MissingMainGuard.certain(message, _GUARD) if hit.case.may_be_torch else None
 
 
 @on("_fixup_main_from_path", in_code=True)
@@ -127,7 +127,7 @@ def unpicklable(hit: Hit) -> Diagnosis | None:
     cut_short = all(frame.package is None and "dump" not in frame.code for frame in hit.frames[-1:])
     is_bare_closure = "local object" in hit.message and not hit.frames  # little else pickles a whole data set
     spawning = hit.within(_SPAWNING) or is_bare_closure or (cut_short and _may_spawn(hit))
-    if not spawning or not hit.case.about_training:
+    if not spawning or not hit.case.may_be_torch:
         return None
     what = f"`{hit['name'].partition(chr(39))[0]}`" if hit["name"] else "an object"
     advice = "open such handles inside the worker, on first use, rather than in `__init__`"

@@ -114,7 +114,7 @@ def _on_message(*wordings: str, fault: Callable[[Hit], Diagnosis], only_warns: b
 
     @on(*wordings)
     def unfit_compiler(hit: Hit) -> Diagnosis | None:
-        if not hit.case.about_training:
+        if not hit.case.may_be_torch:
             return None
         diagnosis = fault(hit).hedged().ranked(Standing.WARNING) if only_warns else fault(hit)
         return diagnosis.explaining(text=BUILD_FAILED + "|WinError 2" + "|Segmentation" * only_warns)

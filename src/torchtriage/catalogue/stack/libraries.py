@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from torchtriage.catalogue.stack.installing import reinstall
+from torchtriage.catalogue.stack.toolkit import BUILD_FAILED
 from torchtriage.engine import commands
 from torchtriage.engine.case import Case, Hit
 from torchtriage.engine.rules import on
@@ -79,7 +80,7 @@ def driver_library_not_linked(hit: Hit) -> Diagnosis:
         Fix("where `nvidia-smi` works, refresh the loader's cache", "sudo ldconfig"),
         "or name its folder in `TRITON_LIBCUDA_PATH` (in Apptainer, `/.singularity.d/libs`), or the toolkit's "
         "`lib64/stubs` in `LIBRARY_PATH`",
-    ).explaining(text=r"compil|build|exit status")
+    ).explaining(text=BUILD_FAILED)
 
 
 @on(
@@ -103,4 +104,4 @@ def toolkit_library_not_linked(hit: Hit) -> Diagnosis:
     return CudaLibraryMissing.certain(
         f"the linker does not find the toolkit's `lib{hit['library']}.so`",
         "add the folder that holds it to `LIBRARY_PATH`: conda's toolkit has `lib`, where builds look in `lib64`",
-    ).explaining(text=r"compil|build|exit status")
+    ).explaining(text=BUILD_FAILED)

@@ -17,7 +17,7 @@ from torchtriage.stack.binaries import demangled
 
 _CUDA_LIBRARY = (
     r"(?:lib)?(?:cudart|cublas|cudnn|cufft|curand|cusolver|cusparse|cupti|cufile|nccl|nvrtc|nvjitlink"
-    r"|nvtoolsext|nvshmem|nvtx|npp|nvjpeg|nvinfer)"
+    r"|nvtoolsext|nvshmem|nvtx|npp|nvjpeg)"
 )
 _CUDA_SYMBOL = (
     r"_{0,2}(?:nccl|cublas|cudnn|cusparse|cusolver|nvJitLink|cuda[A-Z]|cupti|nvrtc|nvshmem|cufft)"

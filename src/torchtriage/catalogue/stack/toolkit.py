@@ -189,7 +189,7 @@ def requested_capability(hit: Hit) -> Capability | None:
 )
 def unknown_architecture(hit: Hit) -> Diagnosis | None:
     case, stack, capability = hit.case, hit.case.facts.stack, requested_capability(hit)
-    if not (hit["arch"] or case.about_training or hit.error or stack.gpus):
+    if not (hit["arch"] or case.may_be_torch or hit.error or stack.gpus):
         return None
     target = f"architecture {dotted(capability)}" if capability else "the GPU"
     if capability and hit["arch"] and _was_dropped(case, capability):

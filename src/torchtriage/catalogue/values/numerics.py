@@ -9,6 +9,7 @@ from torchtriage.engine.wording import LinePattern
 from torchtriage.model.diagnosis import Diagnosis, Standing
 
 _NAN_LOSS = r"(?ia)(?<![a-z])(?<!best.)loss(?:es)?\b[^\n,;|]{0,24}?(?<![a-z])nan\b|\bnan (?:in (?:the )?)?loss"
+_INFINITE_LOSS = r"(?ia)^(?!.*(?:best|min|lowest|prev)).{0,400}loss['\"]?\ ?[:=]\ ?-?inf\b"
 _AROUND_NAN = (": nan", "=nan", "= nan", "s nan", "(nan", "nan loss", "e nan", "to nan", "为nan", "成nan", "是nan")
 _FINITE_LOSS = re.compile(r"(?i)\bloss\W{1,4}\d")
 _RECOVERY_REACH = 200  # lines at the end of the log, enough to get past a final evaluation
@@ -127,17 +128,20 @@ def said_to_be_nan(hit: Hit) -> Diagnosis | None:
     return invalid_distribution(hit) if is_checked and of_the_model else None
 
 
-@on(*(LinePattern(trigger, _NAN_LOSS) for trigger in _AROUND_NAN))
+@on(
+    *(LinePattern(trigger, _NAN_LOSS) for trigger in _AROUND_NAN),
+    *(LinePattern(trigger, _INFINITE_LOSS) for trigger in ("loss = inf", "loss: inf", "loss=inf")),
+)
 def nan_in_the_log(hit: Hit) -> Diagnosis | None:
-    """A printed NaN loss is a failure unless the process's latest word on the matter is a number."""
+    """A printed NaN or infinite loss is a failure unless the process's latest word on the matter is a number."""
     lines = hit.case.log.lines
     for index in range(len(lines) - 1, max(hit.match.first, len(lines) - _RECOVERY_REACH), -1):
         if lines[index].stream == hit.line.stream:
-            if "nan" in lines[index].text.lower():
+            if "nan" in lines[index].text.lower() or re.search(_INFINITE_LOSS, lines[index].opening):
                 break
             if _FINITE_LOSS.search(lines[index].text):
                 return None
-    return not_finite(hit).hedged().ranked(Standing.FALLBACK) if hit.case.about_training else None
+    return not_finite(hit).hedged().ranked(Standing.FALLBACK) if hit.case.may_be_torch else None
 
 
 @on("Expected parameter {loc|scale} (Tensor of shape", "The parameter {loc|scale} has invalid values")
@@ -159,7 +163,5 @@ def nan_met_later(hit: Hit) -> Diagnosis | None:
         r"after (?:\w+ ){1,3}(?:epochs|iterations|steps)|matcher|learning rate|numeric entr"
     )
     return (
-        invalid_distribution(hit)
-        if after_training or (hit.case.about_training and hit.case.logged(_NAN_LOSS))
-        else None
+        invalid_distribution(hit) if after_training or (hit.case.may_be_torch and hit.case.logged(_NAN_LOSS)) else None
     )
