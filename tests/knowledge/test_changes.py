@@ -6,7 +6,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from torchtriage.catalogue.packages.changes import Change
-from torchtriage.knowledge.ecosystem import distributions_of, history
+from torchtriage.knowledge.ecosystem import history, is_published
 from torchtriage.knowledge.tables import load
 
 CHANGES = [Change(**row) for row in load("changes.toml")["change"]]
@@ -27,5 +27,4 @@ def test_a_pin_parts_the_known_releases(needs):
         versions = [version for one in known.releases for version in (one.series, one.version)]
         assert {wanted.specifier.contains(version, True) for version in versions} == {True, False}
     else:
-        vouched = {name for names in load("distributions.toml")["modules"].values() for name in names.split()}
-        assert wanted.name in {*vouched, *distributions_of(wanted.name.replace("-", "_"))}
+        assert is_published(wanted.name)

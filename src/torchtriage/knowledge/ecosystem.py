@@ -50,6 +50,12 @@ def distributions_of(module: str) -> tuple[str, ...]:
     return ()
 
 
+def is_published(distribution: str) -> bool:
+    """Return whether a name is known to be on the index."""
+    name, known = re.sub(r"[-_.]+", "-", distribution).lower(), load("distributions.toml")
+    return name in surveyed() or any(name in names.split() for names in (known["alike"], *known["modules"].values()))
+
+
 class Special(NamedTuple):
     """How to get a module that `pip install` of its name does not give. distributions.toml explains the fields."""
 

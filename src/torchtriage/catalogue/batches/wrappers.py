@@ -27,6 +27,8 @@ class ModelNotWrapped(Diagnosis, id="model-not-wrapped"):
 def hidden_attribute(hit: Hit) -> Diagnosis | None:
     if hit.within(r"nn/parallel/distributed\.py", 2) and hit["name"].startswith("_"):
         return None  # the wrapper's own internals, not the model's
+    if "FullySharded" in hit.message:
+        return None  # FSDP passes attributes on
     message = f"`{hit['name']}` belongs to the model, and its DataParallel or DDP wrapper does not pass it on"
     return WrapperHidesAttribute.certain(message, f"use `model.module.{hit['name']}`")
 

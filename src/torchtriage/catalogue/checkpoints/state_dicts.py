@@ -149,7 +149,7 @@ def not_torchscript(hit: Hit) -> Diagnosis:
 def entry_missing(hit: Hit) -> Diagnosis | None:
     key = hit.error.message.partition("\n")[0].strip("'\" ") if hit.error and hit.error.name == "KeyError" else ""
     looked_up = re.search(r"(?i)(?:torch\.load\(.{0,200}\)|(?:ckpt|checkpoint|state_dict)\w{0,20}|\bsd)\[", hit.code)
-    if key and hit.within(r":_?load_(?:weights|pretrained)\w*: .{0,80}param", 1):
+    if key and hit.within(r"[:.]_?load_(?:weights|pretrained)\w*: (?:$|.{0,80}param)", 1):
         return CheckpointModelMismatch.likely(
             f"the checkpoint has weights for `{key[:LONGEST_HEADLINE]}`, which this model lacks",
             "load it with the model, and the quantization, that saved it; merge a LoRA adapter first",

@@ -103,6 +103,8 @@ def wrong_dtype(hit: Hit) -> Diagnosis:
         advice = "the loss takes a target of the prediction's dtype: call `.float()` on the target"
     elif re.search(r"(?i)desired output type (?:long|int|__int|byte|bool)", hit.message):
         advice = "an in-place result keeps its integer dtype: make the other operands integers (`.long()`, `int(x)`)"
+    elif "one_hot" in hit.message:
+        advice = _TO_INT64
     elif "float64" in names and "float32" in names:
         advice = "call `.float()` on the float64 one; NumPy arrays are float64 unless told otherwise"
     elif "int64" in names and (re.search(_TAKES_INDICES, hit.message) or hit.within(_TAKES_INDICES, 3)):
@@ -168,7 +170,7 @@ def _no_cpu_kernel(hit: Hit, op: str, dtype: str) -> Diagnosis:
     "MPS {|device }{does not|doesn't} support",
     "to the MPS backend but it does not have support for that dtype",
     "Output channels > 65536 not supported at the MPS device",
-    "MPSGraphUtilities.mm{...200}are not broadcast compatible",
+    "MPSGraphUtilities.mm{...200}{are not broadcast compatible|error: incompatible dimensions}",
     "Adaptive pool MPS: input sizes must be divisible",
     "total bytes of NDArray > 2**32",
     "does not support tensor dims larger than INT_MAX",

@@ -133,6 +133,7 @@ def launcher_demanded(hit: Hit) -> Diagnosis:
 @on(
     "Default process group {has not been|is not} initialized",
     "torch.distributed needs to be initialized first",
+    "parallel group is not initialized",
     "collective only supported in process-group mode",
 )
 def no_process_group(hit: Hit) -> Diagnosis:

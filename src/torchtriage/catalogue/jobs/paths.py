@@ -31,9 +31,10 @@ _ABOUT_A_FILE = r"""(?xi)
     | (?<![\w)])(?:[.~]{0,2}/|[A-Z]:\\)\w | /[\w.-]{1,80}/ | \.(?:ya?ml|json|txt|csv|pth?|ckpt|pkl|np[yz]|bin|jpg|png)\b
     | \.(?:py|dat|onnx|safetensors|h5|ply)\b
 """
-_ABOUT_SOMETHING_ELSE = (
-    r"(?i)find (?:module|-l)|install(?!ation)|\b(?:key|column|class|attribute)\b|https?:|shared object|fatal error"
-)
+_ABOUT_SOMETHING_ELSE = r"""(?xi)
+      find\ (?:module|-l) | <module\s | install(?!ation) | \b(?:key|column|class|attribute)\b
+    | https?: | shared\ object | fatal\ error
+"""
 # What is missing there belongs to an installation, a compiler's cache or the system, and not to the job.
 _NOT_THE_JOBS = r"""(?x)
       (?:site|dist)-packages(?!.*/(?:data|models?|weights|checkpoints)/.*\.(?!py)\w+$)

@@ -41,7 +41,7 @@ _NOT_REGISTERED = (
     r"^model_type: (?P<name>[\w.-]+) (?:is )?not (?:in|registered)",
     r"^Key (?P<name>\w+) not in \w+Config\b",
     r"\[(?P<name>\w+)\] is not the name of an existing",
-    r"^(?:Unknown|Unrecognized|Unsupported) (?:model|architecture|backbone)(?: type| name)?:? (?P<name>[\w./-]+)$",
+    r"^Un(?:known|recognized|supported) (?:\w+ )?(?:model|architecture|backbone)(?: type| name)?:? (?P<name>[\w./-]+)$",
 )
 _FRAMES = 3  # the innermost, among which the line that called a library still is
 
@@ -98,6 +98,11 @@ def announced(error: Error) -> Diagnosis | None:
         if known and (having := known.having(f"transformers.models.{taken[1]}")):
             what = f"registering a `{taken[1]}` of its own"
             return needing(error, f"transformers<{having[0].series}", what, "pass `exist_ok=True` to `register`")
+    if taken := error.says(r"^(\w+) is already registered in \w+"):
+        return PackageVersionMismatch.likely(
+            f"the project registers a `{taken[1]}` of its own, and a later release of a library has one too",
+            "install the versions that the project names, or register it with `force=True`",
+        )
     if error.says("data object was created by an older version of PyG"):
         message = "this graph was stored by torch-geometric 1, and 2 cannot read it"
         return PackageVersionMismatch.certain(message, "delete the data set's `processed` folder, to make it again")

@@ -100,6 +100,8 @@ def pin_without_a_wheel(hit: Hit) -> Diagnosis | None:
 
 @on("Could not find a version that satisfies the requirement {wanted:text}(from versions: {none|})")
 def not_on_the_index(hit: Hit) -> Diagnosis | None:
+    from torchtriage.knowledge.ecosystem import is_published
+
     name = re.split(r"[^\w.-]", hit["wanted"])[0]
     if not name or name.startswith(TORCH):
         return None
@@ -108,7 +110,9 @@ def not_on_the_index(hit: Hit) -> Diagnosis | None:
         advice = "check the network, the proxy (`HTTPS_PROXY`, `pip config list`) and the certificates"
         diagnosis: Diagnosis = DownloadFailed.likely(f"pip could not reach the index to look for `{name}`", advice)
     else:
-        diagnosis = NoWheelForPlatform.likely(
+        # A well-known package is on the index, for some system. An unknown one is as a rule a repository's.
+        is_there = is_published(name) or hit.case.said("versions that require a different python")
+        diagnosis = (NoWheelForPlatform if is_there else PackageMissing).likely(
             f"the index has no release of `{name}` for this Python and system",
             port,
             "if it is part of a repository, clone that and build it from source with "
@@ -137,6 +141,16 @@ def written_for_cython_0(hit: Hit) -> Diagnosis:
     fix = Fix("go back, and build with `--no-build-isolation`", 'python -m pip install "cython<3"')
     diagnosis = PackageVersionMismatch.likely("this code was written for Cython 0.29, and 3 refuses it", fix)
     return diagnosis.explaining(text="CompileError|subprocess|build")
+
+
+@on(LinePattern("ResolvePackageNotFound", r"ResolvePackageNotFound:"))
+def conda_lacks_builds(hit: Hit) -> Diagnosis | None:
+    if not hit.case.logged(r"^ *- [\w.-]+==?[\w.]+=\w*h[0-9a-f]{7}") or hit.case.logged(r"^ *- (?:py)?torch"):
+        return None
+    return NoWheelForPlatform.likely(
+        "the environment file pins builds that exist only for the platform on which it was exported",
+        "delete each line's build string, and the packages of that platform, such as Linux's `libgcc-ng`",
+    )
 
 
 @on("editable mode currently requires a {setup.py|setuptools}{-| }based build")

@@ -109,7 +109,9 @@ def installing(parties: Parties, package: Package, wanted: Requirement | None, c
         index = ["--extra-index-url", f"https://download.pytorch.org/whl/{tag[0]}"] if tag else []
         return parties.install(f"install the {name} for torch {torch}", f"{name}=={version}", *index)
     if name in TORCH:
-        return commands.env(f"activate the environment that has {name}, or `pip install` the build for this machine")
+        return commands.env(
+            f"activate the environment that has {name}, or `pip install {name}` in the build for this machine"
+        )
     if unusual := special(parties, package.module):
         return unusual
     if name == "opencv-python" and parties.installed and not (wanted or parties.has_screen):

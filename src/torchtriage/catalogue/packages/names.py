@@ -34,6 +34,7 @@ _IN_EVERY_RELEASE = (
     "wandb.init", "evaluate.load", "onnxruntime.InferenceSession", "cv2.imread", "cv2.VideoCapture", "clip.load",
     "whisper.load_model", "ffmpeg.input", "ffmpeg.probe",
 )  # fmt: skip
+_OF_A_CLONE = r"^(?:third_?party|externals?|submodules|vendor)\.|\._?version$"  # submodules, and what a build writes
 _ITS_FILE = r"\((?:[A-Za-z]:|[/.~]).*\.py\b"
 _HOSTS_MODULES = ("modules", "comfy", "comfy_extras", "nodes", "folder_paths", "server", "execution", "ldm", "sgm")
 # Many projects have folders of these names.
@@ -90,7 +91,7 @@ def of_name(
         return namesake
     if is_absent or (not name and callee.is_known and not parties.package(top).is_known and not callee.distribution):
         return _absent(error, module, callee, caller)
-    if is_compiled(full) and error.type != "AttributeError":
+    if is_compiled(full) and (error.type != "AttributeError" or (is_extension(top) and full.endswith("_cuda"))):
         return never_built(full)
     if error.says(r"\(unknown location\)"):
         if (caller and caller.module == top) or callee.distribution or (callee.is_known and module != top):
@@ -109,6 +110,8 @@ def of_name(
 
 def _of_torch(error: Error, full: str, torch: Package, caller: Package | None) -> Diagnosis | None:
     """torch's public names have their own table. Packages also import private ones, which come and go."""
+    if full in ("torch.version", "torch.__version__", "torch.Tensor") and not error.says("partially initialized"):
+        return broken.inconsistent(error, torch, f"every torch has `{full}`")
     if caller is None or caller.name in TORCH or error.says("partially initialized") or full.count(".") < 2:
         return None
     return PackageVersionMismatch.likely(
@@ -201,8 +204,8 @@ def _without_history(
     # Nothing shows whether the module is a package's or the project's.
     if callee.module in _USUAL_FOLDERS:
         return None if name else shadowed.hiding_a_folder(callee.module, full)
-    if not name:  # Python names the first part that it lacks, so with three parts the package itself has loaded
-        return skew if module.count(".") > 1 else missing.part_absent(module)
+    if not name:  # Python names the first part that it lacks, so the package itself has loaded
+        return missing.part_absent(module) if re.search(_OF_A_CLONE, module) else skew
     is_imported = error.type == "ImportError" and "." in module and not is_inside
     return skew if is_imported or not error.frames else None
 

@@ -56,7 +56,7 @@ MISSING_DIMENSION = (
 HIDDEN_STATE = "Expected hidden{|[0]|[1]} size{?} {wanted:shape}, got {got:shape}"
 _SAYS_SHAPES_DIFFER = r"""(?xi)
       \b(?:shape|size|dimension)s?\ mismatch
-    | \b(?:mismatch(?:ed)?|inconsistent|incompatible)\ (?:\w+\ )?(?:shape|dimension)
+    | \b(?:mismatch(?:ed)?|inconsistent|incompatible|ha(?:s|ve)\ different)\ (?:\w+\ )?(?:shape|dimension)
     | \b(?:shape|dimension)s?\b.{0,120}\b(?:(?:not|n't|must|should)\ match|must\ agree)
     | \b(?:must|should|to)\ (?:have|be\ of)\ (?:the\ )?same\ (?:shape|number\ of\ dimensions|spatial)
     | \bexpected\ (?:\w+\ ){0,3}shape\b.{0,80}\bgot\b | features\ and\ \w+\ tokens\ do\ not\ match
