@@ -17,6 +17,10 @@ _LONGEST = 2000  # characters of a message; a guard's advice ends well before
 _PASSES_ON = r"\*\*\w|\*args|import_module\(|__import__\(|getattr\(|^raise "
 
 
+def _plain(text: str) -> str:
+    return " ".join(re.sub(r"['\"`‘’“”*]", "", text).split())
+
+
 class Error:
     """An exception, or a printed message, that may be about a package."""
 
@@ -24,11 +28,16 @@ class Error:
         self.hit, self.frames = hit, hit.frames
         self.type = hit.error.name if hit.error else ""
         self.message = (hit.error.message if hit.error else hit.line.text)[:_LONGEST]
-        self.words = " ".join(re.sub(r"['\"`‘’“”*]", "", self.message).split())
+        self.words = _plain(self.message)
         """The message on one line, without the quotation marks that differ between Pythons and pastes."""
 
     def says(self, pattern: str) -> re.Match[str] | None:
-        return re.search(pattern, self.words, re.ASCII)
+        """Search the message; and its first line alone, since whatever was printed next may follow it."""
+        return re.search(pattern, self.words, re.ASCII) or re.search(pattern, self._first_line, re.ASCII)
+
+    @cached_property
+    def _first_line(self) -> str:
+        return _plain(self.message.partition("\n")[0])
 
     @cached_property
     def parties(self) -> Parties:
