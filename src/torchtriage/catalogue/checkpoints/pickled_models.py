@@ -24,7 +24,7 @@ class CheckpointPickledModel(Diagnosis, id="checkpoint-pickled-model"):
 
 
 @on(
-    "Can't get attribute '{name:word}' on",
+    LinePattern("t get attribute", r"Can.t get attribute \W?(?P<name>[\w.]{1,200})\W? on\b"),
     "No module named '{name:word}'",
     "No module named {name:word}",
     "'module' object has no attribute '{name:word}'",

@@ -33,7 +33,6 @@ _NOT_REGISTERED = (
     r"(?P<name>[\w.]+) is not in the [\w: ]+ registry",
     r"Unknown model \((?P<name>[\w.-]+)\)",
     r"^Env(?:ironment)? (?:version )?(?P<name>[\w/-]+) (?:for environment \S+ )?(?:not found \(valid|doesnt exist)",
-    r"^No object named (?P<name>[\w.]+) found in \S+ registry",
     r"^Unknown quantization type, got (?P<name>[\w-]+)",
     r"Model architectures \[(?P<name>\w+)\] are not supported",
     r"^No registered env with id: (?P<name>[\w/-]+)",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 from torchtriage.catalogue.jobs.paths import PathMissing
 from torchtriage.catalogue.packages import (
@@ -21,13 +20,9 @@ from torchtriage.catalogue.packages import (
     shadowed,
 )
 from torchtriage.catalogue.packages.evidence import TORCH, Error
-from torchtriage.catalogue.packages.mismatch import PackageVersionMismatch, as_of
 from torchtriage.engine.case import Case, Hit
 from torchtriage.engine.rules import on, on_unknown
 from torchtriage.model.diagnosis import Diagnosis, Standing
-
-if TYPE_CHECKING:
-    from torchtriage.packages.parties import Package
 
 _MOST_ERRORS = 10  # different ones that are worked out. Each may read an environment, and a report shows five
 _WRAPPERS = r"Failed to import|Could not import module|error occurred while trying to find"
@@ -72,18 +67,7 @@ def _by_its_frames(error: Error) -> Diagnosis | None:
         mismatch.unmet(error, callee, other) or shadowed.shadowed(error, other.module)
         for other in map(error.parties.named, (one.name for one in needed))
     )
-    refuses_a_setting = error.type in ("ValueError", "KeyError", "AssertionError")
-    return next(filter(None, found), None) or (None if refuses_a_setting else _fails_to_import(error, callee))
-
-
-def _fails_to_import(error: Error, package: Package) -> Diagnosis:
-    """A release could be imported when it was made, so something beneath it has changed since."""
-    return PackageVersionMismatch.likely(
-        f"{package} fails while it is imported, so it does not go with the installed torch, Python or dependencies",
-        mismatch.upgrade(error.parties, package),
-        f"or, if it is newer than they are, install an older {package.name}; or {as_of('its')}",
-        f"if it has worked here before, reinstall {package.name}",
-    )
+    return next(filter(None, found), None)
 
 
 @lru_cache(maxsize=1)

@@ -3,6 +3,7 @@
 import re
 
 from torchtriage.catalogue.jobs.hub import DownloadFailed
+from torchtriage.catalogue.jobs.paths import PathMissing
 from torchtriage.catalogue.packages import broken
 from torchtriage.catalogue.packages.evidence import TORCH, Error
 from torchtriage.catalogue.packages.interpreter import WrongInterpreter
@@ -103,7 +104,7 @@ def not_on_the_index(hit: Hit) -> Diagnosis | None:
     from torchtriage.knowledge.ecosystem import is_published
 
     name = re.split(r"[^\w.-]", hit["wanted"])[0]
-    if not name or name.startswith(TORCH):
+    if not name or re.fullmatch(r"(?:py)?torch(?:vision|audio|text)?", name):
         return None
     port = "on Windows, install triton-windows instead" if name == "triton" else None
     if hit.case.said("after connection broken by", "Could not fetch URL"):
@@ -151,6 +152,13 @@ def conda_lacks_builds(hit: Hit) -> Diagnosis | None:
         "the environment file pins builds that exist only for the platform on which it was exported",
         "delete each line's build string, and the packages of that platform, such as Linux's `libgcc-ng`",
     )
+
+
+@on("Directory '{folder:text}' is not installable. Neither 'setup.py' nor")
+def folder_not_installable(hit: Hit) -> Diagnosis:
+    submodules = Fix("if it is an empty submodule, fetch it", "git submodule update --init --recursive")
+    message = f"`{hit['folder']}` holds nothing to install"
+    return PathMissing.likely(message, submodules, "otherwise `cd` to the project's root").ranked(Standing.WARNING)
 
 
 @on("editable mode currently requires a {setup.py|setuptools}{-| }based build")

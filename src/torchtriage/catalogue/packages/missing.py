@@ -28,6 +28,8 @@ _SHIP_WHEELS = ("bitsandbytes", "xformers", "vllm")
 _ISOLATED_BUILD = r"pip-(?:build-env|req-build|install)-|Getting requirements to build \w+ did not run|/uv/builds-v\d"
 _NEEDED_TO_BUILD = ("torch", "numpy", "Cython", "packaging", "pkg_resources", "psutil")
 _FLAG = r"(?i)assert (?:has_(\w+)|(?:is_)?(\w+?)_(?:available|installed)(?:\(\))?)"
+# What projects import from extensions inside `try`.
+_GUARDED = {"flash_attn": r"flash_attn_\w+", "mamba_ssm": r"selective_scan_fn|mamba_inner_fn", "tinycudann": "tcnn"}
 _STANDS_IN = r"\b(flash_attn\w{0,40})\(|\bamp\.(?:initialize|scale_loss)"
 _PARENTS = 3  # folders above the script in which the project's root may be
 
@@ -191,14 +193,14 @@ def after_a_guarded_import(error: Error) -> Diagnosis | None:
         name = (flag[1] or flag[2]).lower()
     else:
         return None
-    package = error.parties.package(re.sub(r"^flash_attn_\w+", "flash_attn", name))
+    package = error.parties.package(next((home for home, names in _GUARDED.items() if re.fullmatch(names, name)), name))
     if not (is_extension(package.name) or (package.history and error.type != "NameError")):
         return None
     if package.distribution or package.name in (*TORCH, "python"):
         return None
     return PackageMissing.likely(
         f"the code needs {package.name}, whose import failed earlier inside `try`",
-        installing(error.parties, package, None, None),
+        installing(error.parties, package, None, None) if package.is_known else special(error.parties, package.module),
         f"if it is installed, `import {package.module}` shows why it does not load",
     )
 

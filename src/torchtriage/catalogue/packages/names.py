@@ -34,7 +34,8 @@ _IN_EVERY_RELEASE = (
     "wandb.init", "evaluate.load", "onnxruntime.InferenceSession", "cv2.imread", "cv2.VideoCapture", "clip.load",
     "whisper.load_model", "ffmpeg.input", "ffmpeg.probe",
 )  # fmt: skip
-_OF_A_CLONE = r"^(?:third_?party|externals?|submodules|vendor)\.|\._?version$"  # submodules, and what a build writes
+# Submodules, the parts of Megatron that its wheel leaves out, and what a build writes.
+_OF_A_CLONE = r"^(?:third_?party|externals?|submodules|vendor|megatron)\.|\._?version$"
 _ITS_FILE = r"\((?:[A-Za-z]:|[/.~]).*\.py\b"
 _HOSTS_MODULES = ("modules", "comfy", "comfy_extras", "nodes", "folder_paths", "server", "execution", "ldm", "sgm")
 # Many projects have folders of these names.
@@ -57,7 +58,7 @@ def lacking(error: Error) -> Diagnosis | None:
     if imported and (not module or (not name and "." not in module and imported[1].startswith(f"{module}."))):
         module = imported[1] if name or error.parties.package(imported[1]).is_known else module  # a namespace
     if not module:
-        return None
+        return never_built(name) if name and is_compiled(name) else None
     module = "numpy" if module == "np" else module
     is_python_2 = error.type == "ImportError" and "named '" not in error.message  # it names the whole of the import
     is_absent = not name and ("." not in said["module"] or is_python_2)
@@ -204,10 +205,16 @@ def _without_history(
     # Nothing shows whether the module is a package's or the project's.
     if callee.module in _USUAL_FOLDERS:
         return None if name else shadowed.hiding_a_folder(callee.module, full)
-    if not name:  # Python names the first part that it lacks, so the package itself has loaded
-        return missing.part_absent(module) if re.search(_OF_A_CLONE, module) else skew
-    is_imported = error.type == "ImportError" and "." in module and not is_inside
-    return skew if is_imported or not error.frames else None
+    if not name and re.search(_OF_A_CLONE, module):
+        return missing.part_absent(module)
+    if name and error.frames and not (error.type == "ImportError" and "." in module and not is_inside):
+        return None
+    return Unrecognized.undecided(
+        f"`{callee.module}` was found, but without `{full}`",
+        f"`print({callee.module}.__path__)` shows whether it is an installed release, a clone or a namesake",
+        PackageVersionMismatch.possibly("it may be another version than the project names", *skew.fixes[:1]),
+        missing.PackageMissing.possibly("a clone may be incomplete or not built", "run `pip install -e .` in it"),
+    )
 
 
 def _not_the_package(error: Error, full: str, package: Package) -> Diagnosis:

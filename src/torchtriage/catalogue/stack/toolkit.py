@@ -198,7 +198,7 @@ def unknown_architecture(hit: Hit) -> Diagnosis | None:
         fault = _not_yet_known(stack, capability, target)
     else:
         first = capability and toolkits.first_cuda(capability)
-        later = commands.env(f"find a build for {f'CUDA {first} or newer' if first else 'a later CUDA'}")
+        later = commands.env(f"find a build for {f'CUDA {first} or newer' if first else 'a newer CUDA'}")
         fault = ToolkitTooOldForGpu.inside(torch_label(stack), target).advising(later)
         if "gpu-name" in hit.message:
             command = "export TRITON_PTXAS_PATH=/usr/local/cuda/bin/ptxas"

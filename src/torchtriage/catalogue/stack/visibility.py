@@ -60,11 +60,12 @@ class NoGpuVisible(Diagnosis, id="no-gpu-visible"):
                 "`--device /dev/kfd --device /dev/dri`",
                 "on an NVIDIA GPU, install a CUDA build instead",
             )
+        on_the_cpu = "on a machine without a GPU, choose the device `cpu`"
         if hiding := case.logged(_HIDING):
             diagnosis = cls.hidden(case.facts.stack, hiding[1])
         else:
             diagnosis = cls.unreachable(in_container(case), scheduled=bool(case.logged(r"slurm|sbatch|\bsrun")))
-        return diagnosis.advising(commands.env("check the build, the driver and CUDA_VISIBLE_DEVICES"))
+        return diagnosis.advising(commands.env("check the build, the driver and CUDA_VISIBLE_DEVICES"), on_the_cpu)
 
     @staticmethod
     def is_indicated(case: Case) -> bool:

@@ -24,6 +24,7 @@ OUT_OF_BOUNDS = (
     "Invalid index in {gather|scatter}",
     "Assertion `index out of bounds: 0 <=",
     "linearIndex.max() <",
+    "indexAtDim < data.baseSizes[dim]",
     "index >= -sizes[i] && index < sizes[i]",
     "-sizes[i] <= index && index < sizes[i]",
     "idx_dim >= 0 && idx_dim < index_size",

@@ -124,7 +124,9 @@ def said_to_be_nan(hit: Hit) -> Diagnosis | None:
     is_checked = re.search(r"(?i)\bnans?\b|non-?finite|not finite|is_?nan|is_?finite|\binfs?\b", text)
     if "boxes1[:, 2:] >= boxes1[:, :2]" in text:  # DETR and its descendants: a box with NaN fails every comparison
         return invalid_distribution(hit)
-    of_the_model = re.search(r"(?i)loss|grad|logit|output|weight|activation|latent|tensor|predict|torch\.", text)
+    of_the_model = re.search(
+        r"(?i)loss|grad|logit|output|weight|activation|latent|tensor|predict|training|torch\.", text
+    )
     return invalid_distribution(hit) if is_checked and of_the_model else None
 
 
