@@ -192,3 +192,24 @@ missing-extra:
   main: |
     import imageio, numpy
     imageio.mimsave("out.mp4", [numpy.zeros((16, 16, 3), "uint8")] * 4, fps=4)
+
+renamed-in-a-modules-own-words:
+  pip: [install gymnasium==1.1.1]
+  cause: package-version-mismatch
+  main: |
+    import gymnasium as gym
+    gym.wrappers.FrameStack(gym.make("CartPole-v1"), 4)
+
+method-of-a-base-class:
+  pip: [install pydantic==1.10.18]
+  cause: package-version-mismatch
+  main: |
+    from pydantic import BaseModel
+    class Settings(BaseModel):
+        rate: float
+    Settings(rate=0.1).model_dump()
+
+guard-of-an-unmet-requirement:
+  pip: [install pydantic==2.12.3, install pydantic-core==2.41.5]
+  cause: package-version-mismatch
+  main: from pydantic import BaseModel

@@ -197,6 +197,11 @@ class Parties:
         """Return whether the program defines this class or function."""
         return any(defines(text_of(file), tail.partition(".")[0]) for file in self.own_files)
 
+    def bases(self, cls: str) -> list[str]:
+        """Return the last parts of the names of the classes that one of the program's own derives from."""
+        found = (re.search(rf"\bclass {re.escape(cls)}\(([\w., ]+)\)", text_of(file)) for file in self.own_files)
+        return next((re.findall(r"(\w+) *(?:,|$)", one[1]) for one in found if one), [])
+
     def near_keyword(self, package: Package, tail: str, name: str) -> str | None:
         """Return a word in the definition's file that a keyword may be a slip for."""
         text = package.distribution and source_defining(package.distribution, tail.partition(".")[0])

@@ -12,6 +12,7 @@ from torchtriage.model.diagnosis import Diagnosis, Standing
 from torchtriage.model.report import Fix
 
 STARTS_A_PROCESS = r"subprocess\.py:_execute_child|os\.py:_?exec"
+_NOT_FOUND = (": not found", ": command not found")
 _NAME = r"(?P<name>[^\s:]{1,200})"
 _SLURM = ("sbatch", "srun", "salloc", "squeue", "scontrol", "sinfo")
 _WITHOUT_SLURM = (
@@ -87,7 +88,7 @@ def complaint(hit: Hit, diagnosis: Diagnosis, standing: Standing = Standing.WARN
     LinePattern("不是内部或外部命令", rf"'{_NAME}' ?不是内部或外部命令"),
     LinePattern("项识别为 cmdlet", r"无法将\W(?P<name>\S{1,200})\W项识别为"),
     LinePattern("not found, ", rf"Command '{_NAME}' not found, (?:did you mean|but can be)"),
-    LinePattern(" not found", r"\b[Cc]ommand [`'](?P<name>[\w.-]{1,60})[`'] not found\.?$"),
+    LinePattern("Jupyter command", r"Jupyter command `(?P<name>[\w.-]{1,60})` not found"),
     LinePattern("was not found; run without", r"(?P<name>Python) was not found; run without arguments"),
     LinePattern("execve():", rf"execve\(\): {_NAME}: No such file"),
     LinePattern("/bin/env: ", rf"\benv: ['‘]?{_NAME}: No such file"),
@@ -149,7 +150,7 @@ def _ways_to_get(name: str) -> tuple[str | Fix, ...]:
 @on(
     "^M: bad interpreter",
     "syntax error near unexpected token `$'{...20}r''",
-    LinePattern("not found", r"^: (?:command )?not found"),  # the carriage return has overwritten the line's start
+    *(LinePattern(ending, f"^{ending}") for ending in _NOT_FOUND),  # the return has overwritten the line's start
     "set: pipefail{...2}: invalid option name",
 )
 def windows_line_ends(hit: Hit) -> Diagnosis | None:
@@ -194,8 +195,8 @@ def not_run_by_bash(hit: Hit) -> Diagnosis | None:
 
 
 @on(
-    LinePattern("import: ", r"(?:: line |: )\d{1,6}: import: (?:command )?not found"),
-    LinePattern("from: ", r"(?:: line |: )\d{1,6}: from: (?:command )?not found|^from: (?:can't read|too many arg)"),
+    *(LinePattern(ending, rf": (?:line )?\d{{1,6}}: (?:import|from){ending}") for ending in _NOT_FOUND),
+    LinePattern("from: can't read", r"^from: can't read /var/mail/"),  # the mail tool of that name
     LinePattern("error/import.c", r"^import(?:-im\S{1,12})?: .{1,200} @ error/import\.c"),  # ImageMagick's `import`
     LinePattern(".py: line", r"\.py: line \d{1,6}: syntax error near unexpected token"),
     LinePattern("Syntax error: ", r"\.py: \d{1,6}: (?:\S{1,200}: )?Syntax error: "),

@@ -121,7 +121,7 @@ def member(error: Error) -> Diagnosis | None:
         return None
     name = said[3]
     frame, slip = error.frame_using(name), None
-    for callee, known, cls, full in _definitions(error, [owner], f".{name}"):
+    for callee, known, cls, full in _definitions(error, [owner, *error.parties.bases(owner)], f".{name}"):
         good, caller = known.having(full), error.parties.owner(frame)
         if caller and caller.name == callee.name:
             return None  # an object of its own that was pickled, subclassed or half made
@@ -130,7 +130,7 @@ def member(error: Error) -> Diagnosis | None:
             what = f"{who(caller)} uses `{owner}.{name}`, which is only in {{when}}"
             edit = f"use `{moved}` instead" if moved else f"edit the code to do without `{name}`"
             return mismatch.dated(error, what, callee, good, caller, edit)
-        if not (caller or slip) and good == () and (meant := known.nearest(full)):
+        if not (caller or slip or error.parties.is_own(owner)) and good == () and (meant := known.nearest(full)):
             slip = names.typo(f"{owner}.{name}", meant.rpartition(".")[2], f"no release of {callee.name} has")
     if slip:
         return slip

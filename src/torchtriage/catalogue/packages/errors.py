@@ -56,17 +56,15 @@ def _by_its_frames(error: Error) -> Diagnosis | None:
     caller = error.caller_of(callee)
     if declared := caller and mismatch.unmet(error, caller, callee):
         return declared
-    if not (at_import and is_of_code):
+    if not at_import:
         return None
-    if damaged := broken.damaged(error, callee.module):
+    if is_of_code and (damaged := broken.damaged(error, callee.module)):
         return damaged
-    if importing and caller and importing.package == caller.module:
+    if is_of_code and importing and caller and importing.package == caller.module:
         return mismatch.undated(error, f"{caller} cannot be imported with the installed {callee}", callee, caller)
     needed = error.parties.present.requires.get(callee.name, ())
-    found = (
-        mismatch.unmet(error, callee, other) or shadowed.shadowed(error, other.module)
-        for other in map(error.parties.named, (one.name for one in needed))
-    )
+    others = map(error.parties.named, (one.name for one in needed if is_of_code or one.name in error.words))
+    found = (mismatch.unmet(error, callee, other) or shadowed.shadowed(error, other.module) for other in others)
     return next(filter(None, found), None)
 
 

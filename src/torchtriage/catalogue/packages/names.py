@@ -51,7 +51,7 @@ def lacking(error: Error) -> Diagnosis | None:
         return of_name(error, pickled["module"], pickled["name"], None)
     said = next(filter(None, map(error.says, _WORDINGS)), None)
     if said is None:
-        return None
+        return _refused_by_a_module(error)
     module, name = said["module"], said.groupdict().get("name")
     frame = error.frame_using(name or module.rpartition(".")[2])
     imported = frame and re.match(r"(?:from|import) (\w+(?:\.\w+)*)", frame.code)
@@ -68,6 +68,18 @@ def lacking(error: Error) -> Diagnosis | None:
     if wrapper := error.says(r"^Failed to import (\w+)\."):  # a lazy import, whose own traceback was left out
         caller = error.parties.package(wrapper[1])
     return of_name(error, module, name, caller, is_absent)
+
+
+def _refused_by_a_module(error: Error) -> Diagnosis | None:
+    """Return the mismatch where a package's own `__getattr__` says, in words of its own, that a name has gone."""
+    frame, said = error.frames[-1] if error.frames else None, error.says(r"^\w+")
+    inside = frame and frame.function == "__getattr__" and re.search(r"-packages/([\w/]+)/__init__\.py$", frame.path)
+    if not (inside and said and error.type == "AttributeError"):
+        return None
+    module = inside[1].replace("/", ".")
+    callee, full = error.parties.package(module), f"{module}.{said[0]}"
+    good = callee.history and callee.history.having(full)
+    return _skew(error, full, callee, error.caller_of(callee)) if good and callee.release not in good else None
 
 
 def of_name(
