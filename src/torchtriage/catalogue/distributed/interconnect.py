@@ -179,7 +179,11 @@ def host_unreachable(hit: Hit) -> Diagnosis:
     return InterconnectFailure.certain("the launcher cannot reach a host of its hostfile", advice)
 
 
-@on("RuntimeError: {Connection timed out|Network is unreachable|Name or service not known}")
+@on(
+    "RuntimeError: Connection timed out",
+    "RuntimeError: Network is unreachable",
+    "RuntimeError: Name or service not known",
+)
 def store_unreachable(hit: Hit) -> Diagnosis | None:
     """Older releases pass the system's words on, from a client that could not open its connection."""
     if not hit.within(r"distributed/rendezvous\.py|TCPStore\(", 1):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import TYPE_CHECKING
 
 from torchtriage.catalogue.packages.evidence import TORCH, Error
@@ -51,10 +50,11 @@ def said_to_be_damaged(error: Error) -> Diagnosis | None:
     """Return the diagnosis for an error that only a damaged or mixed installation gives."""
     innermost = next((one for one in reversed(error.frames) if one.package not in ("python", "packaging")), None)
     package = error.parties.owner(innermost)
-    if said := error.says(_NO_METADATA) or (error.says("got NoneType") and error.hit.within(r"packaging/version", 1)):
-        name = next(filter(None, said.groups()), "") if isinstance(said, re.Match) else ""
+    said = error.says(_NO_METADATA)
+    if said or (error.says("got NoneType") and error.hit.within(r"packaging/version", 1)):
+        name = (said[1] or said[2]) if said else "a package"
         return PackageBroken.likely(
-            f"the metadata of {name or 'a package'} is empty or gone, as after an interrupted install",
+            f"the metadata of {name} is empty or gone, as after an interrupted install",
             "delete its leftover `.dist-info` folders in site-packages, and reinstall it",
         )
     in_torch = package and package.name == "torch" and innermost and innermost.function == "<module>"

@@ -198,8 +198,8 @@ def _between_two(error: Error, what: str, tails: list[str], keyword: str = "") -
 
 
 def _in_a_library(error: Error, what: str, function: str) -> Diagnosis | None:
-    """Return the mismatch where a library's own call fails. It was tested, so the function is not the one of then."""
-    parties, (first, *_, last) = error.parties, function.split(".") * 2
+    """Return the mismatch where a library's own call fails. It was tested, so the function has changed since."""
+    parties, first, last = error.parties, function.partition(".")[0], function.rpartition(".")[2]
     callers = (
         one for one in reversed(error.frames) if one.package != "python" and (one.package or "**" not in one.code)
     )

@@ -125,15 +125,20 @@ def not_on_the_index(hit: Hit) -> Diagnosis | None:
 
 @on(_OLD_METADATA, "'extras_require' must be a dictionary whose values")
 def metadata_refused(hit: Hit) -> Diagnosis:
-    """pip only warns of such a release, and then finds no other that will do."""
+    """pip only warns of such a release, and then finds no other that will do. setuptools fails its build."""
+    by_pip = "pip<24.1" in hit.message
+    install = 'python -m pip install "pip<24.1"'
+    go_back = (
+        Fix("go back to a pip of its time", install)
+        if by_pip
+        else Fix("on Python 3.11 or older, go back to the tools of its time", f'{install} "setuptools<66" "wheel<0.40"')
+    )
+    tool = "pip" if by_pip else "setuptools"
+    message = f"today's {tool} refuses the way in which this old release spells its requirements"
     return (
-        PackageVersionMismatch.likely(
-            "today's pip and setuptools refuse the way in which this old release spells its requirements",
-            Fix("go back to those of its time", 'python -m pip install "pip<24.1" "setuptools<66" "wheel<0.40"'),
-            "or take a later release of the package",
-        )
+        PackageVersionMismatch.likely(message, go_back, "or take a later release of the package")
         .explaining(NoWheelForPlatform, text="metadata|subprocess|No matching")
-        .ranked(Standing.WARNING if "pip<24.1" in hit.message else Standing.WEAK)
+        .ranked(Standing.WARNING if by_pip else Standing.WEAK)
     )
 
 
