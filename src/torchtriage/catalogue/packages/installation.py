@@ -32,6 +32,7 @@ _SYSTEM_PACKAGES = {
     "libportaudio.so": "libportaudio2",
 }
 _HEADERS_WITH_RULES = r"(?i)Python\.h|cu|nv|nccl|crt/|thrust|TH|ATen|c10|torch|hip"
+_PLACEHOLDERS = {"pytorch": "torch", "sklearn": "scikit-learn"}
 _OLD_METADATA = "Please use pip<24.1 if you need to use this version"
 _UNLOADED = r"^DLL load failed|(?P<gone>(?:not find|No such file or directory:) \S+-packages\S+\.(?:so|dll|pyd)\b)"
 
@@ -121,6 +122,21 @@ def not_on_the_index(hit: Hit) -> Diagnosis | None:
             "otherwise check its name, whether it needs an older Python or a newer pip, or an index of its own",
         )
     return diagnosis.explaining(text="No matching distribution").ranked(Standing.WEAK)
+
+
+@on(
+    'You tried to install "{name:word}". The package named for PyTorch is',
+    "The '{name:word}' PyPI package is deprecated, use",
+)
+def placeholder(hit: Hit) -> Diagnosis | None:
+    """A project holds the name that people mistake for its own, with a package whose build only says so."""
+    if not (real := _PLACEHOLDERS.get(hit["name"])):
+        return None
+    return PackageMissing.certain(
+        f"`{hit['name']}` is only a placeholder: the package is called {real}",
+        Fix("install that", f"python -m pip install {real}"),
+        "and change the name in the requirements that ask for it",
+    ).explaining(text=f"{BUILD_FAILED}|metadata|wheel")
 
 
 @on(_OLD_METADATA, "'extras_require' must be a dictionary whose values")

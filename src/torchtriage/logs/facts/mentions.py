@@ -28,6 +28,7 @@ _RELEASE = r"(\d\.\d{1,2}(?:\.\d{1,2})?(?:a0|\.dev\d{8}|\.post\d)?)(?![\d]|\.\d)
 _TAGGED = r"(\d\.\d{1,2}(?:\.\d{1,2})?(?:\+(?:cu\d{2,3}|cpu))?)(?!\d)"
 _CUDA = r"(\d{1,2}\.\d)(?!\d)"
 _MAC = r"\bmacOSX?[ _-][\d._]{1,10}[ (_-]{1,2}"
+_PLACEHOLDER = r"pytorch-1\.0\.2\.tar"  # what `pip install pytorch` downloads
 _TORCH = r"(?<![a-z0-9])(?<![a-z][-_])(?:lib|py)?torc?h"
 
 MENTIONS = (
@@ -37,7 +38,7 @@ MENTIONS = (
     Mention("torch", TOOL, "torch", rf"^(?:\[(?:pip3?|conda)\] )?(?:py)?torch(?:==| {{2,80}}| \(){_RELEASE}"),
     Mention("torch", TOOL, "name: torch", rf"Name: torch\nVersion: {_RELEASE}"),
     Mention("torch", PATH, "torch-", rf"[/\\ ]torch-{_RELEASE}(?:[+-]|%2B|\.dist-info)"),
-    Mention("torch", PROSE, "tor", rf"{_TORCH}{_SAYS}{_RELEASE}"),
+    Mention("torch", PROSE, "tor", rf"(?!{_PLACEHOLDER}){_TORCH}{_SAYS}{_RELEASE}"),
     Mention("torch", HINT, "torch", r"[a-z][-_](?:py)?torch[-_:]?(\d\.\d{1,2}(?:\.\d)?)(?!\d)"),
     Mention("cuda", TOOL, "(you have", r"with CUDA \w{1,5} \(you have [\d.]{3,8}\+(cu\d{2,3}|cpu)"),
     Mention("cuda", TOOL, "cuda used to build", rf"CUDA used to build PyTorch{_GAP}{_CUDA}"),
