@@ -77,6 +77,11 @@ def test_a_last_line_is_enough_where_its_words_tell(line, cause, word):
     assert (answer.cause, word in answer.message) == (cause, True)
 
 
+def test_a_bound_is_not_taken_for_the_installed_version():
+    answer = torchtriage.explain("ImportError: Numba needs NumPy 1.21 or less\n").answer
+    assert answer.message.endswith("requires numpy<1.22")
+
+
 def test_a_message_is_not_joined_to_the_sentence_before_it():
     text = "Training goes well on the scans, but inference from the saved files gives\n"
     text += "'SwinTransformer' object has no attribute 'pos_drop'\n"
