@@ -64,14 +64,22 @@ def survey(distribution: Distribution, archive: archives.Archive, cache: Path) -
             return release, linking.names(files, distribution.import_names, outlines)
     # The oldest Python that it runs on is of its time, and so are the last releases of its requirements for that.
     minor = next(each for each in range(archive.python or 8, 100) if f"3.{each}.99" in release.requires_python)
-    folder = cache / "installed" / archive.path.stem
-    python = _interpreter(minor, cache)
-    if not (folder / ".installed").exists():
-        options = ["--quiet", "--no-compile", "--upgrade", "--only-binary=:all:", f"--python-version=3.{minor}.99"]
-        wanted = [str(archive.path), *distribution.beside.split()]
-        run([sys.executable, "-m", "pip", "install", *options, "--target", folder, *wanted])
-        (folder / ".installed").touch()
-    return release, _inventory(python, folder, distribution.import_names)
+    options = ["--quiet", "--no-compile", "--only-binary=:all:", f"--python-version=3.{minor}.99"]
+    with tempfile.TemporaryDirectory() as folder:  # all releases, unpacked with their requirements, take 18 GB
+        run(
+            [
+                sys.executable,
+                "-m",
+                "pip",
+                "install",
+                *options,
+                "--target",
+                folder,
+                archive.path,
+                *distribution.beside.split(),
+            ]
+        )
+        return release, _inventory(_interpreter(minor, cache), Path(folder), distribution.import_names)
 
 
 def _interpreter(minor: int, cache: Path) -> Path:
