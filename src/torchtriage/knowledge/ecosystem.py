@@ -20,6 +20,8 @@ from datetime import date
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from packaging.utils import canonicalize_name
+
 from torchtriage.knowledge.api_tables import FOLDER, Table
 from torchtriage.knowledge.tables import load, parse
 from torchtriage.knowledge.versions import numbers
@@ -52,7 +54,7 @@ def distributions_of(module: str) -> tuple[str, ...]:
 
 def is_published(distribution: str) -> bool:
     """Return whether a name is known to be on the index."""
-    name, known = re.sub(r"[-_.]+", "-", distribution).lower(), load("distributions.toml")
+    name, known = canonicalize_name(distribution), load("distributions.toml")
     return name in surveyed() or any(name in names.split() for names in (known["alike"], *known["modules"].values()))
 
 
@@ -78,7 +80,7 @@ def surveyed() -> tuple[str, ...]:
 
 def history(distribution: str) -> "History | None":
     """Return the history of a distribution, however its name is spelled. Only its own table is loaded."""
-    name = re.sub(r"[-_.]+", "-", distribution).lower()
+    name = canonicalize_name(distribution)
     return _history(name) if name in surveyed() else None
 
 

@@ -10,6 +10,8 @@ from torchtriage.model.stack import Vendor
 
 Numbers = tuple[int, ...]
 
+AFTER_A_BOUND = r" (?:or|and) (?:less|lower|older|earlier|below|higher|later|newer|above|greater)\b"
+"""What follows a version that something asks for, and never the installed one."""
 _RELEASE = re.compile(r"v?([0-9]{1,9}(?:\.[0-9]{1,9})*)")
 _FINAL = re.compile(r"v?[0-9.]+(?:post[0-9]+|_[0-9]+)?(?:\+(?:cu|cpu|rocm|xpu).*)?")
 _CUDA_TAG = re.compile(r"cu([7-9]|[1-9][0-9])([0-9])(?![0-9])")

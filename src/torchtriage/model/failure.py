@@ -253,6 +253,11 @@ class Failure:
         return self.type.rpartition(".")[2]
 
     @property
+    def opening(self) -> str:
+        """The start of the message, where an error says what is wrong. A dump of data or a config may follow."""
+        return self.message[:400]
+
+    @property
     def headline(self) -> str:
         """The name, and the first line of the message."""
         first = self.message.strip().partition("\n")[0]

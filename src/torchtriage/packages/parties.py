@@ -14,7 +14,7 @@ from packaging.requirements import Requirement
 
 from torchtriage.knowledge import ecosystem
 from torchtriage.knowledge.ecosystem import History, Release
-from torchtriage.knowledge.versions import numbers
+from torchtriage.knowledge.versions import AFTER_A_BOUND, numbers
 from torchtriage.model.failure import Failure, Frame
 from torchtriage.model.log import Log
 from torchtriage.model.machine import Environment
@@ -24,6 +24,7 @@ from torchtriage.packages.choice import FIXED, Moves, Present, nearest_first
 from torchtriage.packages.installed import Distribution, Installed, allows, parsed, text_of
 from torchtriage.packages.uses import defines, names_imported, names_used, source_defining
 
+_IS_A_BOUND = re.compile(AFTER_A_BOUND)
 _NAME_AND_VERSION = re.compile(
     r"""(?<![\w.-]) ([A-Za-z][\w-]{1,40}?) (?:\.__version__)? [`'"*]{0,2}
         (?: \ ?==?\ ? | -(?=\d) | \ {1,40} | (?:\ version)?(?::|\ is)?\ {1,4} ) [`'"v]{0,2}
@@ -156,8 +157,9 @@ class Parties:
         if self.installed:
             return {name: one.version for name, one in self.installed.distributions.items()}
         stated: dict[str, set[str]] = {}
-        for name, version in _NAME_AND_VERSION.findall(self._stated):
-            stated.setdefault(name.lower().replace("_", "-"), set()).add(version)
+        for said in _NAME_AND_VERSION.finditer(self._stated):
+            if not _IS_A_BOUND.match(self._stated, said.end()):
+                stated.setdefault(said[1].lower().replace("_", "-"), set()).add(said[2])
         agreed = {name: min(versions) for name, versions in stated.items() if len(versions) == 1}
         torch = {"torch": self._stack.torch} if self._stack.torch else {}
         return {name: version for name, version in agreed.items() if name not in FIXED} | torch

@@ -170,7 +170,7 @@ def refused(hit: Hit) -> Diagnosis | None:
     error = hit.error
     if not error or (error.type and error.name not in (*_REFUSING_TYPES, "RuntimeError")):
         return None
-    text = error.message[:400]
+    text = error.opening
     raised_there = hit.within(_SHARDING_CODE, 1) and re.match(r"assert |raise |$", hit.frames[-1].code)
     says_so = re.search(r"(?i)ZeRO\W{0,2}(?:[123]|stage)|DeepSpeed|FSDP|\bDTensor", text) and re.search(_REFUSAL, text)
     if not (raised_there or says_so) or re.search(r"(?i:version|install|compil)|>=|CUDA|NCCL", text):

@@ -115,7 +115,7 @@ def nothing_loaded(hit: Hit) -> Diagnosis | None:
     error = hit.error
     if not error:
         return None
-    text = error.message[:400]
+    text = error.opening
     tripped = (
         (re.search(_OF_NOTHING, text) and hit.within(_READS_DATA, 4))
         or (text.startswith("need at least one array") and not hit.frames)
@@ -175,12 +175,12 @@ def undecodable(hit: Hit) -> Diagnosis | None:
 def not_read(hit: Hit) -> Diagnosis | None:
     """A project says so in its own words, or a decoder fails under its data code."""
     error = hit.error
-    if not error or re.search(r"(?i)no such file|not (?:found|exist)|System error|install|ffmpeg", error.message[:400]):
+    if not error or re.search(r"(?i)no such file|not (?:found|exist)|System error|install|ffmpeg", error.opening):
         return None
     in_a_dataset = error.name in _DECODERS_ERRORS and hit.within(r"(?i)dataset|:__getitem__", 8)
     decoding = in_a_dataset or error.name in ("LibsndfileError", "CouldntDecodeError", "UnidentifiedImageError")
     in_librosa = error.name == "NoBackendError"
-    diagnosis = undecodable(hit) if decoding or in_librosa or re.search(_SAYS_UNREADABLE, error.message[:400]) else None
+    diagnosis = undecodable(hit) if decoding or in_librosa or re.search(_SAYS_UNREADABLE, error.opening) else None
     advice = "if every file fails, install `ffmpeg`" if in_librosa else "check that its path exists"
     return diagnosis and diagnosis.advising(advice).ranked(Standing.WEAK)
 

@@ -172,7 +172,7 @@ def conda_not_loaded(hit: Hit) -> Diagnosis | None:
 @on_unknown
 def said_to_be_missing(hit: Hit) -> Diagnosis | None:
     """Packages that wrap a program look for it first."""
-    text = hit.error.message[:400] if hit.error else ""
+    text = hit.error.opening if hit.error else ""
     program = re.search(_PROGRAMS, text)
     absent = re.search(_SAYS_ABSENT, text)
     return (

@@ -103,7 +103,7 @@ def counted(error: Error) -> Diagnosis | None:
 
 def into_a_binary(error: Error) -> Diagnosis | None:
     """Return the mismatch where an extension's own Python code calls a compiled function wrongly."""
-    library = error.parties.owner(error.frames[-1]) if error.frames else None
+    library = error.raiser
     if not (library and is_extension(library.name) and error.says(r"^\w+\(\): incompatible function arguments")):
         return None
     return PackageVersionMismatch.likely(

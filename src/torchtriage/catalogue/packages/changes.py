@@ -79,7 +79,7 @@ def needing(error: Error, text: str, what: str, edit: str | None = None) -> Diag
 
 def announced(error: Error) -> Diagnosis | None:
     """Return the diagnosis where a library says in which release it removed something."""
-    library = error.parties.owner(error.frames[-1]) if error.frames else None
+    library = error.raiser
     removal = error.says(_REMOVAL)
     if removal and library and library.is_known and library.name not in TORCH:
         if removal[1]:
@@ -112,7 +112,7 @@ def unregistered(error: Error) -> Diagnosis | None:
     """Return the diagnosis for a model, a task or an option that a library's registry lacks."""
     if not (said := next(filter(None, map(error.says, _NOT_REGISTERED)), None)):
         return None
-    library = error.parties.owner(error.frames[-1]) if error.frames else None
+    library = error.raiser
     raised_by = error.hit.error.type.rpartition(".")[0].partition(".")[0] if error.hit.error else ""
     name = library.name if library else raised_by or ("timm" if error.says(r"Unknown model \(") else "the library")
     return PackageVersionMismatch.likely(

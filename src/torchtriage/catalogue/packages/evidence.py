@@ -47,6 +47,11 @@ class Error:
         stated = "\n".join([case.authors_text, *(frame.path for frame in self.frames)])
         return Parties(case.log.environment_of(failure), case.log, failure, stated)
 
+    @property
+    def raiser(self) -> Package | None:
+        """The package whose code raised the error, or None if the program's did or no frame tells."""
+        return self.parties.owner(self.frames[-1]) if self.frames else None
+
     def frame_using(self, name: str) -> Frame | None:
         """Return the innermost frame that asks for a name itself, rather than passing the request on."""
         for frame in reversed(self.frames):

@@ -151,9 +151,9 @@ def _wanted(error: Error, text: str, vouched: bool, newer: bool = False) -> Diag
         )
     version = package.version or (found and found[1])
     if version and wanted.specifier and allows(wanted, version) and not newer:
-        if not error.says(r"(?:require[sd]|needs)\b"):
+        if not error.says(r"require[sd]\b"):
             return None
-        version = None  # the text named the bound, or another version than the one that failed
+        version = None  # the text names another version than the one that failed
     have = f", and {version} is installed" if version else ""
     fix = mismatch.meeting(parties, wanted, caller) if wanted.specifier else mismatch.upgrade(error.parties, package)
     needs = str(wanted) if wanted.specifier else f"a newer {package.name}"

@@ -9,7 +9,7 @@ from torchtriage.catalogue.packages.evidence import TORCH, Error
 from torchtriage.catalogue.packages.interpreter import WrongInterpreter
 from torchtriage.catalogue.packages.mismatch import PackageVersionMismatch, as_of
 from torchtriage.catalogue.packages.missing import PackageMissing
-from torchtriage.catalogue.stack.builds import NoWheelForPlatform
+from torchtriage.catalogue.stack.builds import TORCH_FAMILY, NoWheelForPlatform
 from torchtriage.catalogue.stack.toolkit import BUILD_FAILED
 from torchtriage.engine.case import Hit
 from torchtriage.engine.rules import on
@@ -31,7 +31,8 @@ _SYSTEM_PACKAGES = {
     "libsndfile.so": "libsndfile1",
     "libportaudio.so": "libportaudio2",
 }
-_HEADERS_WITH_RULES = r"(?i)Python\.h|cu|nv|nccl|crt/|thrust|TH|ATen|c10|torch|hip"
+_HEADERS_WITH_RULES = r"""(?x) Python\.h | (?:crt|cub|cuda|thrust|THC?|THCUNN|ATen|c10|torch|hip)/
+    | cu(?:da|dnn|blas|fft|rand|solver|sparse|pti) | nv(?:ml|rtc|tx|ToolsExt|/) | nccl"""
 _PLACEHOLDERS = {"pytorch": "torch", "sklearn": "scikit-learn"}
 _OLD_METADATA = "Please use pip<24.1 if you need to use this version"
 _UNLOADED = r"^DLL load failed|(?P<gone>(?:not find|No such file or directory:) \S+-packages\S+\.(?:so|dll|pyd)\b)"
@@ -105,7 +106,7 @@ def not_on_the_index(hit: Hit) -> Diagnosis | None:
     from torchtriage.knowledge.ecosystem import is_published
 
     name = re.split(r"[^\w.-]", hit["wanted"])[0]
-    if not name or re.fullmatch(r"(?:py)?torch(?:vision|audio|text)?", name):
+    if not name or re.match(TORCH_FAMILY, name):
         return None
     port = "on Windows, install triton-windows instead" if name == "triton" else None
     if hit.case.said("after connection broken by", "Could not fetch URL"):

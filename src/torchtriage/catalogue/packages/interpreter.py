@@ -137,7 +137,7 @@ def language(error: Error) -> Diagnosis | None:
             "run it with python3, or activate the environment first",
         )
     if error.says(r"^Missing parentheses in call to (?:print|exec)"):
-        if caller := error.parties.owner(error.frames[-1] if error.frames else None):
+        if caller := error.raiser:
             return PackageVersionMismatch.likely(f"{caller} was written for Python 2", upgrade(error.parties, caller))
         return WrongInterpreter.likely("this is Python 2 code, and the interpreter is Python 3", "port it with `2to3`")
     old = error.says(r"^name (\w+) is not defined|^\w*[dD]ict object has no attribute (\w+)")

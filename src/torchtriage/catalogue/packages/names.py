@@ -248,7 +248,7 @@ def _not_the_package(error: Error, full: str, package: Package) -> Diagnosis:
 def undefined(error: Error) -> Diagnosis | None:
     """Return the mismatch where a library uses a name that it imports only if another package is recent enough."""
     said, parties = error.says(r"^name (\w+) is not defined"), error.parties
-    library = parties.owner(error.frames[-1]) if said and error.frames else None
+    library = error.raiser if said else None
     if not (said and library and library.history):
         return None
     wanted = library.release or library.history.releases[-1]

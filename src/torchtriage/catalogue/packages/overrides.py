@@ -71,14 +71,15 @@ def _base_of(owner: str) -> str | None:
 def inherited(error: Error, owner: str, name: str) -> Diagnosis | None:
     """Return the mismatch where an object lacks what its base class had in some releases."""
     library, asker = error.parties.package("transformers"), error.parties.owner(error.frame_using(name))
-    base = _base_of(owner) or (_BASES[0][1] if error.hit.within(r"transformers/modeling_utils\.py", 2) else None)
+    is_a_model = error.hit.within(r"transformers/modeling_utils\.py", 2)
+    base = _base_of(owner) or (_BASES[0][1] if is_a_model else None)
     if not (base and library.history) or (error.parties.installed and not library.distribution):
         return None
     good = library.history.having(f"{base}.{name}")
     in_use = library.distribution or error.hit.case.mentions("transformers|pretrained") or "Model" in base
     is_foreign = not (library.history.named(owner) or error.parties.is_own(owner))
     # Trainer also asks plain modules for what only its own have.
-    derives = error.hit.within(r"transformers/modeling_utils\.py", 2) or re.search("Config$|Tokenizer", owner)
+    derives = is_a_model or re.search("Config$|Tokenizer", owner)
     if asker and asker.name == library.name and is_foreign and derives:
         what = f"{library} needs `{name}` of `{owner}`, which was written for an earlier release"
         return mismatch.undated(error, what, library, None).advising(f"or update whatever defines `{owner}`")

@@ -227,7 +227,7 @@ def skipped_batch(hit: Hit) -> Diagnosis:
 
 @on_unknown
 def said_to_be_full(hit: Hit) -> Diagnosis | None:
-    text = hit.error.message[:400] if hit.error else ""
+    text = hit.error.opening if hit.error else ""
     if re.search(r"(?i)GPUs? (?:may be|is|are) occupied|GPU memory was not properly cleaned up", text):
         return exclusive_mode(hit)
     return reworded(hit).ranked(Standing.WEAK) if re.search(_SAYS_FULL, text) else None

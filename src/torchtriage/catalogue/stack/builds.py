@@ -22,7 +22,7 @@ from torchtriage.stack.builds import cuda_of, has_nvidia_hardware, platform_of
 from torchtriage.stack.judgement import Part, on_stack
 from torchtriage.stack.names import PLATFORM_NAMES, python_range, series, torch_label
 
-_FAMILY = r"(?:py)?torch(?:vision|audio|text)?(?![\w-]*[a-z])"
+TORCH_FAMILY = r"(?:py)?torch(?:vision|audio|text)?(?![\w-]*[a-z])"
 _LAST_WHEELS = {
     "2.2.2": "the list ends at 2.2.2 on an Intel Mac, or for an x86_64 Python under Rosetta",
     "2.6.0": "the list ends at 2.6.0 where glibc is older than 2.28",
@@ -160,7 +160,7 @@ def _pythons(torch: str, stack: Stack) -> str | None:
 )
 def no_wheel(hit: Hit) -> Diagnosis | None:
     case, wanted = hit.case, hit["wanted"].strip("`' ") or "torch"
-    if not re.match(_FAMILY, wanted):
+    if not re.match(TORCH_FAMILY, wanted):
         return None
     diagnosis: Diagnosis = NoWheelForPlatform.certain(
         f"the index has no {re.split(r'[^A-Za-z0-9_.+=<>~-]', wanted)[0]} for this Python and system",

@@ -155,7 +155,7 @@ def said_to_have_no_gpu(hit: Hit) -> Diagnosis | None:
     """Projects test for their GPUs first, and refuse in words of their own, or with a bare `assert`."""
     assert hit.error
     test = hit.code if hit.code.startswith("assert ") and hit.error.name in ("AssertionError", "") else ""
-    if "cuda.device_count()" in test or re.search(_SAYS_TOO_FEW_GPUS, hit.error.message[:400]):
+    if "cuda.device_count()" in test or re.search(_SAYS_TOO_FEW_GPUS, hit.error.opening):
         return InvalidDeviceOrdinal.in_log(hit).hedged().ranked(Standing.WEAK)
     if (
         "NoneType" in hit.error.message[:100]
@@ -168,9 +168,7 @@ def said_to_have_no_gpu(hit: Hit) -> Diagnosis | None:
         return NoGpuVisible.certain(message, 'name them, as in `TORCH_CUDA_ARCH_LIST="8.0;8.6+PTX"`')
     divides = hit.error.name == "ZeroDivisionError" and re.search(r"% ?(?:num_gpus|\S*device_count\(\))", hit.code)
     refuses = (
-        divides
-        or re.match(r"assert [\w.]*cuda\.is_available", test)
-        or re.search(_SAYS_NO_GPU, hit.error.message[:400])
+        divides or re.match(r"assert [\w.]*cuda\.is_available", test) or re.search(_SAYS_NO_GPU, hit.error.opening)
     )
     return library_finds_no_gpu(hit).ranked(Standing.WEAK) if refuses else None
 

@@ -115,7 +115,7 @@ def label(hit: Hit) -> Diagnosis:
 @on_unknown
 def said_to_be_no_class(hit: Hit) -> Diagnosis | None:
     """Frameworks compare the annotations with the configured classes."""
-    if not (hit.error and re.search(_SAYS_NO_SUCH_CLASS, hit.error.message[:400])):
+    if not (hit.error and re.search(_SAYS_NO_SUCH_CLASS, hit.error.opening)):
         return None
     return label(hit).hedged().ranked(Standing.WEAK)
 

@@ -120,7 +120,7 @@ def said_to_be_nan(hit: Hit) -> Diagnosis | None:
     error = hit.error
     if not error or error.name in ("KeyError", "AttributeError", "TypeError", "NameError"):
         return None
-    text = f"{error.message[:400]} {hit.code if error.name == 'AssertionError' else ''}"
+    text = f"{error.opening} {hit.code if error.name == 'AssertionError' else ''}"
     is_checked = re.search(r"(?i)\bnans?\b|non-?finite|not finite|is_?nan|is_?finite|\binfs?\b", text)
     if "boxes1[:, 2:] >= boxes1[:, :2]" in text:  # DETR and its descendants: a box with NaN fails every comparison
         return invalid_distribution(hit)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchtriage.knowledge.fingerprints import release_of
 from torchtriage.logs.facts.gpus import suspect_gpus
-from torchtriage.logs.facts.mentions import EXTENSION_VERSION, NOT_INSTALLED, TOOL
+from torchtriage.logs.facts.mentions import EXTENSION_VERSION, TOOL
 from torchtriage.logs.facts.text import Text
 from torchtriage.logs.facts.versions import Stated, stated_facts
 from torchtriage.logs.lines import clean_lines, whole_lines
@@ -86,7 +86,7 @@ def _extension_versions(text: Text) -> dict[str, str]:
     return {
         match[1].lower().replace("_", "-"): match[2]
         for match in reversed(list(re.finditer(EXTENSION_VERSION, text.text, re.I)))
-        if not re.search(NOT_INSTALLED, text.before(match.start(), 40), re.I)
+        if not text.is_a_bound(*match.span())
     }
 
 

@@ -136,12 +136,3 @@ EXTENSION_VERSION = (
     rf"(?<![\w-])((?:{EXTENSIONS}|triton|torchtext){BUILD_SUFFIX})"
     rf"{_SAYS}(\d{{1,2}}\.\d{{1,2}}(?:\.\d{{1,3}})?)"
 )
-
-# A version after these words is one that something asks for, not the one that is installed.
-NOT_INSTALLED = (
-    r"(?:\b(?:in|since|until|before|after|as of|starting (?:with|from|in)|from|than|requires?|required|needs?|least"
-    r"|supports?|requirements?|found for|upgrade to|downgrade to|update to|below|above"
-    r"|(?:move|migrate|bump) (?:it |this )?to|wants"
-    r"|tested (?:on|with)|written (?:for|on))"
-    r"(?: the)?(?: version(?: of)?)?|[<>]=?|需要|要求)[ `'\"]{0,3}$"
-)

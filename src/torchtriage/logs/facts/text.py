@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from itertools import accumulate
 
+from torchtriage.knowledge.versions import AFTER_A_BOUND
 from torchtriage.model.log import Line
 from torchtriage.model.report import Evidence
 from torchtriage.strings import without_digits
@@ -24,6 +25,14 @@ _FAILS = re.compile(
     r"(?:\bnot|n'?t|\bnever|\bstop\w*|\bno longer) (?:\w+ ){0,2}(?:work|run)|\b(?:fail|crash|break|broke|die[sd])"
     r"|(?<!no )(?<!any )(?<!such )(?<!without )\b(?:error|problem)|报错|不行|不可以|不能|失败",
     re.I,
+)
+# A version after or before these words is one that something asks for, not the one that is installed.
+_BEFORE_A_BOUND = (
+    r"(?:\b(?:in|since|until|before|after|as of|starting (?:with|from|in)|from|than|requires?|required|needs?|least"
+    r"|supports?|requirements?|found for|upgrade to|downgrade to|update to|below|above"
+    r"|(?:move|migrate|bump) (?:it |this )?to|wants"
+    r"|tested (?:on|with)|written (?:for|on))"
+    r"(?: the)?(?: version(?: of)?)?|[<>]=?|需要|要求)[ `'\"]{0,3}$"
 )
 _CLAUSE_REACH = 160
 _QUOTED = 100
@@ -54,6 +63,11 @@ class Text:
     def before(self, position: int, reach: int) -> str:
         """What precedes a position on its line."""
         return self.text[max(0, position - reach) : position].rpartition("\n")[2]
+
+    def is_a_bound(self, start: int, end: int) -> bool:
+        """Whether a mention is of a version that something asks for, as in "needs NumPy 1.21 or less"."""
+        before, after = self.before(start, 40), self.text[end : end + 20]
+        return bool(re.search(_BEFORE_A_BOUND, before, re.I) or re.match(AFTER_A_BOUND, after))
 
     def said_to_work(self, start: int, end: int) -> bool:
         """Whether a mention is of the setup that had no trouble, as in "it ran fine on a V100"."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchtriage.logs.facts.mentions import MENTIONS, NOT_INSTALLED, PROSE, Mention
+from torchtriage.logs.facts.mentions import MENTIONS, PROSE, Mention
 from torchtriage.logs.facts.text import Text
 
 _MOST_MENTIONS = 50
@@ -44,7 +44,7 @@ def _occurrences(mention: Mention, text: Text) -> Iterator[Stated]:
             and (trust <= PROSE or "+" in match[0])
             and not mention.field.endswith(("size", "count"))
         ):
-            if re.search(NOT_INSTALLED, text.before(match.start(), 40), re.I):
+            if text.is_a_bound(*match.span()):
                 continue
             if text.said_to_work(match.start(), match.end()):
                 trust = 0.5
