@@ -9,6 +9,7 @@ from torchtriage.model.failure import Failure
 
 _LAST_LINES = 8  # of a report, among which its author has put the message
 _LONGEST = 2000  # characters of a message
+_LONGEST_LABEL = 200  # characters before a message, as in "path/to/utils.py:170: RuntimeWarning: "
 _TYPES = (
     (r"has no attribute", "AttributeError"),
     (r"\(\) (?:got|takes|missing) |unexpected keyword|object is not|is not iterable", "TypeError"),
@@ -40,7 +41,8 @@ def untyped_errors(case: Case) -> Iterator[Failure]:
             return  # the program went on from whatever stands above
         is_message = is_error or (index in reported and not re.search(_GOES_ON, line.opening))
         is_a_commands = re.match(r"(?!error)[a-z]{2,8}: ", line.text)  # a script goes on after one
-        if is_message and index not in spoken and not (hit.is_warning or hit.is_source_code or is_a_commands):
+        is_warning = hit.is_warning or case.hit_at(index, min(len(line.text), _LONGEST_LABEL)).is_warning
+        if is_message and index not in spoken and not (is_warning or hit.is_source_code or is_a_commands):
             yield _raised(index, hit)
 
 

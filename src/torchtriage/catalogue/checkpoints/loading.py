@@ -14,6 +14,7 @@ SAVED_ON_ANOTHER_DEVICE = (
 )
 _IN_TORCH_LOAD = r"torch/serialization\.py|torch\.load\("
 # What a file starts with, when it is something else under a checkpoint's name.
+_OF_WEIGHTS = r"torch\.load|serialization\.py|checkpoint|\.(?:pth?|ckpt)\b|pre-?trained|weights"
 _IMPOSTORS = {
     "v": "a Git LFS pointer",
     "<": "a web page",
@@ -74,7 +75,7 @@ class CheckpointNewerFormat(Diagnosis, id="checkpoint-newer-format"):
 def _is_loading(hit: Hit) -> bool:
     if hit.frames:
         return hit.within(rf"{_IN_TORCH_LOAD}|jit/_serialization|torch/storage\.py:_load_from")
-    return bool(hit.case.mentions(r"torch\.load|serialization\.py|checkpoint|\.(?:pth?|ckpt)\b|pre-?trained|weights"))
+    return bool(hit.case.mentions(_OF_WEIGHTS))
 
 
 @on(
@@ -100,7 +101,9 @@ def weights_only(hit: Hit) -> Diagnosis:
 
 @on("invalid load key, '{key:text}'.", "invalid load key")
 def not_a_pickle(hit: Hit) -> Diagnosis | None:
-    if not _is_loading(hit) and (hit.frames or (not hit.case.may_be_torch and hit.case.mentions(r"pickle\.load"))):
+    is_other = hit.frames or (not hit.case.may_be_torch and hit.case.mentions(r"pickle\.load"))
+    # Weights also come as plain pickles, and a paste may lack the frames of `torch.load`.
+    if is_other and not (_is_loading(hit) or hit.within("model") or hit.case.logged(_OF_WEIGHTS)):
         return None
     key = re.search(r"load key, .(\\x\w\w|\\[nr]|.)", hit.message)
     return _not_a_checkpoint(key[1].encode().decode("unicode_escape", "ignore") if key and key[1] != "\\" else "")

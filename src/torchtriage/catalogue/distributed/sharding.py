@@ -121,6 +121,10 @@ _refusal(
     "`FlatParameter` requires uniform `requires_grad`",
 )
 _refusal(
+    "call `torch.cuda.set_device(local_rank)` first, and load the model on the CPU or that GPU, without a `device_map`",
+    "Inconsistent compute device and {`|'}device_id{`|'} on rank",
+)
+_refusal(
     "set `fsdp_transformer_layer_cls_to_wrap` to the class name of this model's layers",
     "Could not find the transformer layer class",
 )
@@ -172,7 +176,9 @@ def refused(hit: Hit) -> Diagnosis | None:
         return None
     text = error.opening
     raised_there = hit.within(_SHARDING_CODE, 1) and re.match(r"assert |raise |$", hit.frames[-1].code)
-    says_so = re.search(r"(?i)ZeRO\W{0,2}(?:[123]|stage)|DeepSpeed|FSDP|\bDTensor", text) and re.search(_REFUSAL, text)
+    says_so = re.search(
+        r"(?i)ZeRO\W{0,2}(?:[123]|stage)|DeepSpeed|FSDP|(?:NO|FULL|HYBRID)_SHARD|\bDTensor", text
+    ) and re.search(_REFUSAL, text)
     if not (raised_there or says_so) or re.search(r"(?i:version|install|compil)|>=|CUDA|NCCL", text):
         return None
     if "dtype" in f"{text} {hit.frames[-1].code if hit.frames else ''}" and not says_so:

@@ -72,8 +72,8 @@ def _call_with(error: Error, keyword: str) -> str:
 def required(error: Error) -> Diagnosis | None:
     """Return the diagnosis for an argument that has become necessary."""
     said = error.says(rf"{_FUNCTION} missing \d+ required (?:positional|keyword-only) arguments?: (?P<name>\w+)")
-    if not said or said["name"] == "self":
-        return None
+    if not said or said["name"] == "self" or re.search(r"(?:Error|Exception)\.__", said["function"]):
+        return None  # an exception that was rebuilt in another process, and hides the real one
     name, tails = said["name"], _called(error, said["function"])
     for callee, known, function, full in _definitions(error, tails, f"({name})"):
         demanding, having = known.demanding(full), known.having(function) or ()
@@ -239,27 +239,29 @@ def _from_the_log_alone(error: Error, what: str, function: str, tails: list[str]
     """Return the mismatch where the files are not here. Published code seldom calls its own functions wrongly."""
     if error.parties.environment:
         return None
-    if found := _in_a_library(error, what, function):
+    found = _in_a_library(error, what, function) or overrides.plug_in_among(error, f"the code {what}")
+    found = found or _by_the_methods_name(error, what, function)
+    if found or not (home := tails and _home(error, tails[0])):
         return found
-    frame, first = error.frames[-1] if error.frames else None, tails[0].partition(".")[0] if tails else ""
-    if found := overrides.plug_in_among(error, f"the code {what}") or _by_the_methods_name(error, what, function):
-        return found
-    if (
-        not first
-        or re.fullmatch(overrides.WRITTEN_BY_USERS, tails[0].rpartition(".")[2])
-        or (frame and first.islower())
-    ):
-        return None
-    if frame and (frame.package in TORCH or re.search(_OF_TORCH, frame.code)):
-        return None
-    method = tails[0].partition(".")[2]
-    homes = {package.name for package, _ in error.parties.definitions(first, frame)} if method else set()
-    if method and not ((homes or method == "from_pretrained") and not (frame and f"self.{method}(" in frame.code)):
-        return None  # the method of a class that no library is known to have
-    home = homes.pop() if len(homes) == 1 else "the package that defines it"
     return PackageVersionMismatch.likely(
         f"the code {what}: it was probably written for another version of {home}",
         "install the version or the fork that the project names, or its own copy with `pip install -e .`; "
         "or upgrade that package",
         "if the definition is your own, make the call agree with it",
     )
+
+
+def _home(error: Error, tail: str) -> str | None:
+    """Return words for the package that defines a function, or None if it may be the program's or torch's."""
+    frame = error.frames[-1] if error.frames else None
+    first, _, method = tail.partition(".")
+    if re.fullmatch(overrides.WRITTEN_BY_USERS, method or first):
+        return None
+    if frame and (first.islower() or frame.package in TORCH or re.search(_OF_TORCH, frame.code)):
+        return None
+    homes = {package.name for package, _ in error.parties.definitions(first, frame)}
+    is_a_librarys = (homes or method == "from_pretrained") and not (frame and f"self.{method}(" in frame.code)
+    if method and not is_a_librarys:
+        return None
+    is_named = len(homes) == 1 and (method or error.hit.case.mentions(min(homes)))
+    return homes.pop() if is_named else "the package that defines it"

@@ -13,7 +13,7 @@ from torchtriage.engine.case import Hit
 from torchtriage.engine.rules import on
 from torchtriage.knowledge.tables import load
 from torchtriage.knowledge.versions import numbers
-from torchtriage.model.diagnosis import Diagnosis, Standing
+from torchtriage.model.diagnosis import Diagnosis, Standing, Unrecognized
 
 
 class Change(NamedTuple):
@@ -161,8 +161,11 @@ def unknown_to_a_tool(hit: Hit) -> Diagnosis | None:
     if is_script or hit.is_warning or near(hit["name"], [one for one in offered if one not in hit["name"]]):
         return None
     tool = f"`{usage[1]}`" if usage else "tool"
-    return PackageVersionMismatch.likely(
-        f"the installed {tool} has no `{hit['name']}`, so the instructions are for another version of it",
-        "upgrade its package, or follow the documentation of the installed version",
+    return Unrecognized.undecided(
+        f"the installed {tool} has no `{hit['name']}`",
         "if another package has a command of the same name, `which` shows whose it is: reinstall the one you mean",
+        PackageVersionMismatch.possibly(
+            "the instructions may be for another version of it",
+            "upgrade its package, or follow the documentation of the installed version",
+        ),
     ).ranked(Standing.WEAK)

@@ -31,8 +31,8 @@ _OF_CODE = r"(?:Type|Attribute|Import|Name|Value|Key|Assertion|Pydantic\w*)Error
 
 def _read(error: Error) -> Diagnosis | None:
     readers = (
-        changes.changed, guards.known_refusal, guards.model_type, installation.system_library, interpreter.language,
-        shadowed.by_its_file, shadowed.source_tree, broken.said_to_be_damaged, names.lacking, guards.demanded,
+        changes.changed, guards.known_refusal, guards.model_type, installation.system_library, shadowed.by_its_file,
+        interpreter.language, shadowed.source_tree, broken.said_to_be_damaged, names.lacking, guards.demanded,
         changes.announced, changes.unregistered, changes.unused_argument, overrides.overridden, calls.keyword,
         calls.required, calls.counted, calls.into_a_binary, calls.member, missing.after_a_guarded_import,
         names.undefined, _by_its_frames, changes.of_hub_code,

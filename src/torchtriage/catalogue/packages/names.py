@@ -23,6 +23,7 @@ _WORDINGS = (
     rf"[Nn]o module named {_MODULE}\b(?!-)",
     rf"cannot import name {_NAME}(?: from (?:partially initialized module )?{_MODULE})?",
     rf"\bmodule (?!object ){_MODULE} (?:from .{{1,400}}? )?has no attribute {_NAME}",
+    rf"^(?P<module>[a-z]\w*(?:\.[a-z]\w*)+) has no attribute {_NAME}",
     rf"^No {_MODULE} attribute {_NAME}",
     rf"^(?P<module>np)\.{_NAME} was removed in the NumPy",
     rf"^(?P<module>pydantic):{_NAME} has been removed in V2",

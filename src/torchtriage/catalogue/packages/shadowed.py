@@ -85,6 +85,14 @@ def by_its_file(error: Error) -> Diagnosis | None:
         return PackageShadowed.certain(f"an obsolete backport hides the standard library's `{backport[1]}`", fix)
     for importing, imported in pairwise(error.frames[-2:]):
         top = os.path.splitext(os.path.basename(imported.path))[0]
+        is_lone = imported.package == top and imported.path.endswith(f"-packages/{top}.py")
+        wants_a_package = re.match(rf"(?:import|from) {re.escape(top)}\.", importing.code)
+        if is_lone and not importing.package and wants_a_package and error.type == "SyntaxError":
+            return PackageShadowed.likely(
+                f"the code imports a package `{top}`, and an unrelated {top}.py that is installed hides it",
+                Fix("uninstall that", error.parties.uninstall(error.parties.package(top).name)),
+                f"then install the project's own `{top}`, with `pip install -e .` in its clone",
+            )
         is_own = not imported.package and imported.function == "<module>" and error.type == "ImportError"
         if (
             is_own

@@ -115,6 +115,7 @@ def missing_library(hit: Hit) -> Diagnosis | None:
 
 @on(
     "[WinError 127]",
+    "Windows fatal exception: code 0xc0000139",  # STATUS_ENTRYPOINT_NOT_FOUND
     LinePattern("DLL load failed", r"DLL load failed while importing (?P<module>\w{1,80})"),
     "DLL load failed{...60}The specified procedure could not be found",
     "Could not load this library: {...300}.{so|pyd}",
@@ -125,6 +126,11 @@ def unnamed_symbol(hit: Hit) -> Diagnosis | None:
     is_built_for_torch = re.search(f"{EXTENSIONS}|{COMPANION_NAMES}", package, re.I) or (
         is_compiled(package) and "module could not" not in hit.message
     )
+    if package == "torch" and re.search(r"127\].{0,400}Error loading", hit.message):
+        return PackageBroken.likely(
+            "a DLL of torch lacks a function: it is left from another release, or another copy was found first",
+            "uninstall torch with both pip and conda, delete what is left of its folder, and reinstall it",
+        ).ranked(Standing.WEAK)
     if not is_built_for_torch or hit.case.said("undefined symbol"):
         return None
     fault = _for_another_torch(hit, package, "its binary does not load against this PyTorch's libraries")

@@ -22,7 +22,8 @@ _SAYS_NO_GPU = r"""(?xi)
       \b(?:cuda|gpus?)\ (?:is\ |are\ )?(?:not\ |un)(?:availab|found|detected)
     | \bno\ (?:nvidia\ |cuda\ )?(?:gpus?|gpu\ resources|cuda\ devices?)\ (?:is\ |was\ )?(?:availab|found|detected)
     | \bfailed\ to\ infer\ device\ type
-    | \brequires\ a\ gpu\b | can\ only\ be\ used\ on\ cuda
+    | \b(?:requires|need\ (?:to\ have\ )?)\ ?an?\ (?:nvidia\ |cuda\ )?gpu\b(?!\ (?:with|of)\ (?!cuda\ inst))
+    | can\ only\ be\ used\ on\ cuda
 """
 _SAYS_TOO_FEW_GPUS = r"""(?xi) available\ GPUs.{0,20}\ less\ than | required\ GPUs\ exceeds | not\ enough\ GPUs
     | No\ slot\ '\d+'\ specified | ^Device\ \d+\ is\ not\ recognized"""

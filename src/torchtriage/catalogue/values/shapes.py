@@ -61,6 +61,8 @@ _SAYS_SHAPES_DIFFER = r"""(?xi)
     | \b(?:must|should|to)\ (?:have|be\ of)\ (?:the\ )?same\ (?:shape|number\ of\ dimensions|spatial)
     | \bexpected\ (?:\w+\ ){0,3}shape\b.{0,80}\bgot\b | features\ and\ \w+\ tokens\ do\ not\ match
     | \bexpects\ .{0,60}\ to\ be\ of\ (?:length|size|shape)\b | \binput\ shape.{0,40}\ is\ incompatible
+    | \b(?:size|shape)\b.{0,60}\bbut\ expected\ (?:size|shape)\b
+    | Input\ tensor\ shape:\ torch\.Size  # einops adds this where a pattern does not fit a tensor
 """
 _OTHER_SIZES = r"(?i)checkpoint|state.?dict|pretrained|load|file|version|array"
 _ASSERTS_A_SHAPE = r"assert [\w.]+\.(?:shape|size\(\)) ?== ?[\w.]+\.(?:shape|size\(\))$"
@@ -223,7 +225,12 @@ def said_not_to_fit(hit: Hit) -> Diagnosis | None:
         return None
     text = error.message[:300]
     says_so = re.search(_SAYS_SHAPES_DIFFER, text) and not re.search(_OTHER_SIZES, text)
-    if not (says_so or (not text and re.match(_ASSERTS_A_SHAPE, hit.code))):
+    shows_two = error.name == "AssertionError" and len(set(re.findall(r"torch\.Size\(\[[\d, ]+", text))) == 2
+    if not (
+        says_so
+        or (shows_two and not re.search(_OTHER_SIZES, text))
+        or (not text and re.match(_ASSERTS_A_SHAPE, hit.code))
+    ):
         return None
     message = "two shapes or sizes that have to agree do not"
     return ShapeMismatch.unexplained(message).hedged().ranked(Standing.WEAK)
