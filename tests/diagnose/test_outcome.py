@@ -234,3 +234,11 @@ def test_a_warning_that_much_output_follows_is_no_failure():
     noise = "[W kineto_shim.cpp:365] Profiler is not initialized: skipping step() invocation\n" * 130
     report = torchtriage.explain(f"/env/site-packages/torchvision/io/{warning}object file'\n{noise}")
     assert (report.verdict, [finding.role for finding in report.findings]) == ("unknown", ["warning"])
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["Inference done 11/4952. ETA=0:06:34", "+ python eval.py --epochs 3 --lr 0.001", "wandb: val/loss 0.62"],
+)
+def test_lines_that_do_not_undo_a_failure(line):
+    assert verdict(f"{WORK}Upload failed: 503\n{line}\n") == "failed"

@@ -19,14 +19,17 @@ _SHORTEST_SERIES = 5  # fewer rows of figures may be settings
 
 _STEP = re.compile(
     r"""
-      \b(?:epoch|step|iter(?:ation)?|batch|update|episode|round)s?\W{1,4}\d{1,9}(?:\ ?/\ ?\d|\ of\ \d|.{0,200}\d\.\d)
+      (?<!--)\b(?:epoch|step|iter(?:ation)?|batch|update|episode|round)s?\W{1,4}\d{1,9}
+      (?:\ ?/\ ?\d|\ of\ \d|.{0,200}\d\.\d)
     | (?:loss|acc(?:uracy)?|ppl|perplexity|reward|score|\bmAP|IoU|\bAUC|BLEU|\bWER|F1|PSNR|\bPrec|Recall)
       (?:[/_@-]?(?:top)?\d{1,3})?\W{1,12}(?:value\W{1,4})?\d{0,9}\.\d
-    | [1-9][0.]{0,12}\ ?(?:it/s|s/it|s/step|[a-z]{4,12}/s(?:ec)?\b) | \d%\|
+    | [1-9][0.]{0,12}\ ?(?:it/s|s/it|s/step|[a-z]{4,12}/s(?:ec)?\b) | \d%\| | \bdone\ \d{1,9}/\d
     | HTTP/[\d.]{1,3}"\ 2\d\d | \bexecuted\ in\ \d     # a server's request
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+# Slurm calls each command of a job a step, and W&B lists the last metrics after a crash too.
+_NOT_THE_JOBS = re.compile(r"\b(?:srun|slurmstepd\S{0,80}|wandb): |\*\*\* STEP ")
 _START_UP = re.compile(r"\| {1,8}0/\d|\?it/s|B/s|\b(?:Downloading|Loading|Fetching)\b.{0,80}%\|")
 _DECIMAL = re.compile(r"(?<![\w.:])\d{1,6}\.\d{2,20}(?![\d.])")  # and not a time or a version
 _FIGURES = re.compile(r"[\d\s.e+-]+")
@@ -34,7 +37,7 @@ _FINISH = re.compile(
     r"""
       ^.{0,70}\b(?:   # after no more than a logger's prefix
           (?:training|run|job|testing|evaluation|inference|prediction)\ (?:is\ |has\ )?
-          (?:complete|finished|done|succeeded)
+          (?:complete|finished|done|succeeded)(?!d?:?\ \d{1,9}\ ?[/%])   # and not "done 11/4952"
         | (?:completed|finished)\ successfully | finished\ training
         | train_runtime | max_(?:epochs|steps)=\d{1,9}`?\ reached   # Trainer; Lightning
       )
@@ -56,7 +59,11 @@ _LOG_RECORD = re.compile(r"^.{0,120}\b(?:INFO|DEBUG)\b|^I\d{4} ")
 
 def is_step(line: Line) -> bool:
     """Return whether a line tells of a step, a metric or a rate. "epoch: 10" does not, and nor does a sentence."""
-    return bool(_STEP.search(line.opening)) and not (_START_UP.search(line.opening) or prose.is_sentence(line))
+    return bool(_STEP.search(line.opening)) and not (_is_no_work(line) or prose.is_sentence(line))
+
+
+def _is_no_work(line: Line) -> bool:
+    return bool(_START_UP.search(line.opening) or _NOT_THE_JOBS.search(line.opening))
 
 
 def is_finish(line: Line) -> bool:
@@ -67,7 +74,7 @@ def _series_in(lines: Sequence[Line]) -> list[Line]:
     """Return the lines that recur with ever new figures."""
     series: dict[str, dict[tuple[str, ...], Line]] = defaultdict(dict)
     for line in lines:
-        if (figures := _DECIMAL.findall(line.opening)) and not _START_UP.search(line.opening):
+        if (figures := _DECIMAL.findall(line.opening)) and not _is_no_work(line):
             series[_FIGURES.sub("", line.opening)][tuple(figures)] = line
     recurring = (line for rows in series.values() if len(rows) >= _SHORTEST_SERIES for line in rows.values())
     return sorted(recurring, key=lambda line: line.order)

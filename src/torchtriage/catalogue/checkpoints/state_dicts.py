@@ -105,10 +105,14 @@ def prefixed_keys(hit: Hit) -> Diagnosis | None:
     if not resized and (prefix := _differing_prefix(missing, unexpected, hit)):
         saved_wrapped = any(prefix in key for key in unexpected)
         change = f"k.replace({prefix!r}, '', 1)" if saved_wrapped else f"{prefix!r} + k"
-        return CheckpointKeyPrefix.certain(
+        fault = CheckpointKeyPrefix.certain(
             f"the {'checkpoint' if saved_wrapped else 'model'}'s keys have `{prefix}` in them and the other's do not",
             f"rename them: `{{{change}: v for k, v in state.items()}}`",
         ).noting("`strict=False` would hide the error and load nothing")
+        other = CheckpointModelMismatch.possibly(
+            "the paste lacks the other list: the checkpoint may be another model's"
+        )
+        return fault if unexpected else fault.hedged().or_else(other)
     if missing and not (unexpected or resized) and "_orig_mod" not in missing[0] and hit.case.mentions("_orig_mod"):
         message = "the checkpoint seems to come from a compiled model, whose keys start with `_orig_mod.`"
         return CheckpointKeyPrefix.likely(message, 'load it with `key.removeprefix("_orig_mod.")` for each key')

@@ -94,6 +94,9 @@ def no_such_repository(hit: Hit) -> Diagnosis:
     "offline mode is enabled. To disable it",
 )
 def hub_unreachable(hit: Hit) -> Diagnosis:
+    # An id on the Hub is "owner/name", so anything else was meant as a folder.
+    if folder := re.search(r"looks like ((?:[./~]|[A-Z]:|\S{1,200}/\S{1,200}/)\S{0,400}) is not the path", hit.message):
+        return missing_path(hit, folder[1]).explaining(DownloadFailed, text=_FOLLOWING_ERRORS).ranked(Standing.WEAK)
     return (
         DownloadFailed.likely(
             "the files are not in the local cache, and the Hub is out of reach or turned off",

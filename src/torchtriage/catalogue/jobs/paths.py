@@ -14,7 +14,8 @@ from torchtriage.model.report import Fix
 
 _PATH = r"""(?x)
       (?<!\w)b?(?P<quote>['"`])(?P<quoted>[^'"`]{1,400})(?P=quote)
-    | (?<![^\s(\[=:])(?P<bare>(?:[A-Z]:)?[^\s'"`,:()\[\]]{0,200}(?:[/\\][^\s'"`,:()\[\]]{0,200}|\w\.[a-z]\w{1,11}\b))
+    | (?<![^\s(\[=:])['"]?
+      (?P<bare>(?:[A-Z]:)?[^\s'"`,:()\[\]]{0,200}(?:[/\\][^\s'"`,:()\[\]]{0,200}|\w\.[a-z]\w{1,11}\b))
 """
 _ABSENT = r"""(?xi)
       (?:not|n't|unable\ to)\ (?:exist|be\ found|found|find|locate|present\ in)
@@ -22,7 +23,7 @@ _ABSENT = r"""(?xi)
     | 不存在 | 找不到 | \bplease\ (?:download|(?:set\ ?up|prepare)\ the\ data)
     | (?:unable\ to|cannot|can't)\ open\ (?!.{0,300}(?:lock|denied))
     | \bno\ (?:\w{1,20}\ )?(?:checkpoint|model|weight|config|mask)s?\ (?:files?\ |or\ \w+\ \w+\ )?found
-    | path\ to\ an\ existing | \bno\ \w+\ folder\ available | \bexpected\ to\ find
+    | \w\.[a-z]{2,11}\ (?:is\ )?missing\b | path\ to\ an\ existing | \bno\ \w+\ folder\ available | \bexpected\ to\ find
 """
 _ABOUT_A_FILE = r"""(?xi)
       \b(?:files?|path|dir(?:ectory)?|folder|root|checkpoints?|download)\b
@@ -160,7 +161,7 @@ def file_not_found(hit: Hit) -> Diagnosis | None:
     if not error:
         return None
     text = error.message.partition("\n")[0][:1000] or error.message[:1000]
-    if hit.within(STARTS_A_PROCESS, 2) or ("[WinError 2]" in text and not (path_in(text) or hit.frames)):
+    if hit.within(STARTS_A_PROCESS, 2) or ("[WinError 2]" in text and not path_in(text)):
         return missing_command(hit, path_in(text)) if error.name == "FileNotFoundError" else None
     if re.search(_NO_VOCABULARY, text) and hit.within(r"tokeniz|sentencepiece", 3):
         return missing_path(hit, "", _WHOLE_MODEL).noting("the tokenizer found no vocabulary file, and opened None")
@@ -171,7 +172,7 @@ def file_not_found(hit: Hit) -> Diagnosis | None:
     asserts = error.name in ("AssertionError", "") and (is_a_path or hit.within(_ASSERTS_A_FILE, 1))
     if not (says_so or asserts or error.name in _ITS_TYPES):
         return None
-    path = path_in(text)
+    path, text = path_in(text), re.sub(r"(?i)download.{0,60}https?:", "", text)  # where to get it, and not what failed
     if re.search(_NOT_THE_JOBS, path) or re.search(_ABOUT_SOMETHING_ELSE, text):
         return None
     return missing_path(hit, path).ranked(Standing.WEAK)

@@ -32,8 +32,8 @@ _WORDINGS = (
 _PICKLED = rf"^Cant get attribute {_NAME} on <module {_MODULE} from \S+-packages"
 # Of packages without a history: what nearly every program calls first.
 _IN_EVERY_RELEASE = (
-    "wandb.init", "evaluate.load", "onnxruntime.InferenceSession", "cv2.imread", "cv2.VideoCapture", "clip.load",
-    "whisper.load_model", "ffmpeg.input", "ffmpeg.probe",
+    "wandb.init", "evaluate.load", "onnxruntime.InferenceSession", "cv2.imread", "cv2.__version__", "cv2.VideoCapture",
+    "clip.load", "whisper.load_model", "ffmpeg.input", "ffmpeg.probe",
 )  # fmt: skip
 # Submodules, the parts of Megatron that its wheel leaves out, and what a build writes.
 _OF_A_CLONE = r"^(?:third_?party|externals?|submodules|vendor|megatron)\.|\._?version$"
@@ -222,6 +222,8 @@ def _without_history(
         return missing.part_absent(module)
     if name and error.frames and not (error.type == "ImportError" and "." in module and not is_inside):
         return None
+    if name and "." in module:
+        return skew  # a namesake or an unbuilt clone would hardly have the submodule
     return Unrecognized.undecided(
         f"`{callee.module}` was found, but without `{full}`",
         f"`print({callee.module}.__path__)` shows whether it is an installed release, a clone or a namesake",

@@ -83,8 +83,10 @@ def inherited(error: Error, owner: str, name: str) -> Diagnosis | None:
     if asker and asker.name == library.name and is_foreign and derives:
         what = f"{library} needs `{name}` of `{owner}`, which was written for an earlier release"
         return mismatch.undated(error, what, library, None).advising(f"or update whatever defines `{owner}`")
-    if not (good and in_use) or library.history.releases[-1] in good or library.release in good:
+    if not (good and in_use) or library.release in good:
         return None
+    if library.history.releases[-1] in good and (library.history.releases[0] in good or "For" not in owner):
+        return None  # a model of another kind lacks it with any release
     what = f"`{owner}` relies on `{base.rpartition('.')[2]}.{name}`, which is only in {{when}}"
     return mismatch.dated(error, what, library, good, None, f"update the package or the model that defines `{owner}`")
 

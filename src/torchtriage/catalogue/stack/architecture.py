@@ -183,7 +183,9 @@ def _unjudged(case: Case, kind: type[Diagnosis]) -> Diagnosis:
     stack = running_stack(case)
     fixes = way_out(stack) if stack.gpus and not stack.vendor else [commands.env("find a build for this GPU")]
     gpus = stack.gpus or case.facts.gpu_choices
-    return _lacks(kind, "this PyTorch build", f"the {gpus[0].name}" if gpus else "this GPU").hedged().advising(*fixes)
+    fault = _lacks(kind, "this PyTorch build", f"the {gpus[0].name}" if gpus else "this GPU").hedged().advising(*fixes)
+    first = gpus and kind is GpuTooNew and toolkits.first_cuda(gpus[0].capability)
+    return fault.noting(f"CUDA {first} was the first to know that GPU" if first else None)
 
 
 @on(

@@ -161,7 +161,9 @@ def no_cuda_part(hit: Hit) -> Diagnosis | None:
     if is_torchs or re.match(f"aten::|quantized::|{COMPANION_NAMES}", hit["op"]):
         return None
     fault = _without_cuda(hit, hit["op"].partition("::")[0])
-    return fault.advising("or install its build with CUDA, which often has a name or an index of its own")
+    fault = fault.advising("or install its build with CUDA, which often has a name or an index of its own")
+    is_only_printed = "CUDA extension not installed" in hit.message and not hit.error  # GPTQ's packages go on
+    return fault.ranked(Standing.WARNING).explaining(text="_cuda|kernel") if is_only_printed else fault
 
 
 @on("name '_C' is not defined", "Cannot import '{...40}_C'. Please make sure")

@@ -104,6 +104,7 @@ def cuda_not_compiled(hit: Hit) -> Diagnosis:
     "only supported with GPUs, no GPUs found",
     "couldn't communicate with the NVIDIA driver",
     "could not select device driver",
+    "nvidia-container-cli: initialization error",
     "{unknown or invalid runtime name:|Unknown runtime specified} nvidia",
     "NVIDIA Driver was not detected",
     "{libcuda|libnvidia-ml}.so.1: cannot open shared object file",

@@ -24,7 +24,7 @@ from torchtriage.stack.kernels import match_builds
 from torchtriage.stack.names import gpu_label, series, torch_label
 from torchtriage.stack.search import nearest, plans_for
 
-BUILD_FAILED = r"compil|build|ninja|nvcc|setup\.py|cannot open shared|exit (?:status|code)"
+BUILD_FAILED = r"compil|build|ninja|nvcc|setup\.py|cannot open shared|exit (?:status|code)|exited-with-error"
 NO_CUDA_HOME = (
     "CUDA_HOME {environment variable is not set|does not exist|is not set|not found}",
     "Cannot find CUDA_HOME",
@@ -186,6 +186,7 @@ def requested_capability(hit: Hit) -> Capability | None:
     *UNKNOWN_TO_TORCH,
     "invalid value for --gpu-architecture",
     LinePattern("does not support target", r"does not support target \W(?P<arch>(?:sm|compute)_\d{2,3}\w?)"),
+    "PTX .version {...8} does not support .target {arch:word}",
 )
 def unknown_architecture(hit: Hit) -> Diagnosis | None:
     case, stack, capability = hit.case, hit.case.facts.stack, requested_capability(hit)
