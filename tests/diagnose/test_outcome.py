@@ -236,6 +236,12 @@ def test_a_warning_that_much_output_follows_is_no_failure():
     assert (report.verdict, [finding.role for finding in report.findings]) == ("unknown", ["warning"])
 
 
+@pytest.mark.parametrize(("count", "expected"), [(2, "unknown"), (0, "ok")])
+def test_words_between_a_bar_and_its_closing(count, expected):
+    bar = "Predicting: 100%|██████████| 2/2 [01:10<00:00,  0.03it/s]"
+    assert verdict(f"{WORK}{bar}\r{bar}Number of failed examples: {count}\n\r{bar}\n") == expected
+
+
 @pytest.mark.parametrize(
     "line",
     ["Inference done 11/4952. ETA=0:06:34", "+ python eval.py --epochs 3 --lr 0.001", "wandb: val/loss 0.62"],

@@ -92,3 +92,8 @@ def test_a_message_is_not_joined_to_the_sentence_before_it():
 def test_a_healthy_log_stays_ok(line):
     steps = "Epoch 1/2 loss 0.9\nEpoch 2/2 loss 0.5\n"
     assert torchtriage.explain(f"{line}\n{steps}").verdict == torchtriage.explain(f"{steps}{line}\n").verdict == "ok"
+
+
+def test_a_loggers_own_file_is_not_the_missing_one():
+    line = "E0203 10:11:12.130405 1402 loader.py:55] Path not found: /runs/seven/config.gin"
+    assert torchtriage.explain(f"{LEAD_IN}\n{line}\n").answer.message == "`/runs/seven/config.gin` does not exist"

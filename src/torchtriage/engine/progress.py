@@ -54,6 +54,7 @@ _SUCCESS = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 BAR = re.compile(r"\d(?:it/s|s/it)")
+_BAR_POSITION = re.compile(r".{0,200}\| \d{1,12}/\d{1,12} \[")
 _LOG_RECORD = re.compile(r"^.{0,120}\b(?:INFO|DEBUG)\b|^I\d{4} ")
 
 
@@ -113,6 +114,9 @@ class Timeline:
     @classmethod
     def of(cls, lines: Sequence[Line]) -> "Timeline":
         named = list(filter(is_step, lines))
+        positions = [_BAR_POSITION.match(line.opening) for line in named[-2:]]
+        if len(positions) == 2 and positions[0] and positions[1] and positions[0][0] == positions[1][0]:
+            named.pop()  # a bar is drawn once more when it closes, whatever happened in between
         steps = Tally(named or _series_in(lines))
         return cls(lines, steps, bool(steps) and not named)
 

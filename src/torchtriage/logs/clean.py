@@ -20,6 +20,8 @@ _GLUED = re.compile(
     r"|(?:Missing|Unexpected) key\(s\))"
     r"|(?<![^\s\]])(?=[\w./\\:-]{1,300}\.cuh?:\d{1,5}: )"
 )
+# A progress bar ends without a line break, so whatever is printed next shares its line.
+_AFTER_A_BAR = re.compile(r"\| \d{1,12}/\d{1,12} \[[\d:]{5,12}<[^\[\]]{1,300}\](?=[|\s]{0,2}[A-Za-z])")
 _GLUED_ERROR = re.compile(r"(?<=[\s)\]])(?=(?:[a-z_]\w{0,40}\.){0,6}[A-Z]\w{0,40}(?:Error|Exception): )")
 
 
@@ -49,7 +51,13 @@ def pieces(line: str) -> Iterator[tuple[str, str]]:
 
 
 def unglued(line: str) -> list[str]:
-    """Put back the breaks before tracebacks, frames, assertions and exceptions that share a line."""
+    """Put back the breaks after a progress bar, and before the parts of a traceback that share a line."""
+    if "<" in line and (bar := _AFTER_A_BAR.search(line)):
+        return [*_split_errors(line[: bar.end()]), *_split_errors(line[bar.end() :])]
+    return _split_errors(line)
+
+
+def _split_errors(line: str) -> list[str]:
     if not ("Traceback" in line or 'File "' in line or ".cu" in line or "]:" in line or "key(s)" in line):
         return [line]
     parts = _GLUED.split(line)

@@ -155,8 +155,7 @@ class _StreamParser:
             outer and outer.ignored and (self._chained or (not error.frames and index - outer.at == 1))
         ):
             error = replace(error, ignored=True)
-        if outer and error.frames and error.start - outer.end <= 3 and _WRAPPER.search(outer.message):
-            # A worker's or replica's traceback, quoted in the message of the one that re-raised it.
+        if outer and error.frames and self._quotes(outer, error):
             self.errors.pop()
             error = replace(
                 error,
@@ -169,6 +168,12 @@ class _StreamParser:
             )
         self.errors.append(error)
         self._open, self._chained = None, False
+
+    def _quotes(self, outer: Failure, inner: Failure) -> bool:
+        """Return whether a message holds the traceback of a worker, a replica or a child process."""
+        if outer.message.endswith(":") and self._lines[outer.at].number == self._lines[inner.start].number:
+            return inner.start == outer.at + 1
+        return inner.start - outer.end <= 3 and bool(_WRAPPER.search(outer.message))
 
 
 def _could_be_code(text: str) -> bool:

@@ -147,6 +147,9 @@ def _dated(hit: Hit, api: DatedApi | None) -> Diagnosis | None:
     have, evidence = f", and {installed} is installed" if installed else "", sources(hit.case, api.package)
     if api.added and (is_older(installed, api.added) if installed else not api.removed):
         library = hit.user_frame and hit.user_frame.package
+        asker = hit.frames[-1].package if hit.frames else None
+        if api.package == "torch" and asker in ("torchvision", "torchaudio"):
+            library = asker  # each is built for one release of torch
         too_old = TorchTooOld.certain(
             f"`{api.name}` came with {api.package} {api.added}{have}",
             _upgrade(hit.case, api.added, api.package),

@@ -167,6 +167,7 @@ def _no_cpu_kernel(hit: Hit, op: str, dtype: str) -> Diagnosis:
     "Cannot convert a MPS Tensor to float64",
     "is not supported on MPS",
     "are not supported on MPS",
+    "MPS support{...80}starting from macOS",
     "MPS {|device }{does not|doesn't} support",
     "to the MPS backend but it does not have support for that dtype",
     "Output channels > 65536 not supported at the MPS device",

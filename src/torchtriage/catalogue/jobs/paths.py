@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from torchtriage.catalogue.checkpoints.state_dicts import CheckpointModelMismatch
-from torchtriage.catalogue.jobs.shell import STARTS_A_PROCESS, complaint, missing_command
+from torchtriage.catalogue.jobs.shell import STARTS_A_PROCESS, complaint, missing_command, windows_line_ends
 from torchtriage.engine.case import LONGEST_HEADLINE, Hit
 from torchtriage.engine.rules import on, on_unknown
 from torchtriage.engine.wording import LinePattern
@@ -17,6 +17,7 @@ _PATH = r"""(?x)
     | (?<![^\s(\[=:])['"]?
       (?P<bare>(?:[A-Z]:)?[^\s'"`,:()\[\]]{0,200}(?:[/\\][^\s'"`,:()\[\]]{0,200}|\w\.[a-z]\w{1,11}\b))
 """
+_A_LOGGERS_PLACE = r"\S{1,200}\.py:\d{1,6}\b"
 _ABSENT = r"""(?xi)
       (?:not|n't|unable\ to)\ (?:exist|be\ found|found|find|locate|present\ in)
     | not\ an?\ (?:valid\ |checkpoint\ )?(?:dir|folder|file)
@@ -40,7 +41,8 @@ _ABOUT_SOMETHING_ELSE = r"""(?xi)
 _NOT_THE_JOBS = r"""(?x)
       (?:site|dist)-packages(?!.*/(?:data|models?|weights|checkpoints)/.*\.(?!py)\w+$)
     | \.(?:so|dll|dylib|pyd|cubin|h|o|obj)\b | \bnvcc\b | \bcuda[^/\\]{0,8}[/\\] | ://
-    | ^/(?:proc|sys|dev)/ | \.triton | torchinductor | torch_extensions | pymp- | /psm_ | /mp- | pip-(?:install|build)
+    | ^/(?:proc|sys|dev)/(?!shm/\w+/) | \.triton | torchinductor | torch_extensions | pymp- | /psm_ | /mp-
+    | pip-(?:install|build)
 """
 _GOES_ON = (
     r"(?i)\b(?:exec\w*|info|warn\w*|using|creat\w+|skip\w*|download\w*|scratch|default|command|version|module)\b"
@@ -150,7 +152,7 @@ def _what_exists(hit: Hit, path: Path) -> str | None:
 
 def path_in(text: str) -> str:
     """Return the first path in a message, or ""."""
-    found = re.search(_PATH, text[:1000])
+    found = re.search(_PATH, re.sub(_A_LOGGERS_PLACE, "", text[:1000]))
     return (found["quoted"] or found["bare"].rstrip(".!")) if found else ""
 
 
@@ -229,6 +231,8 @@ def script_not_found(hit: Hit) -> Diagnosis | None:
     LinePattern("can't cd to", r": cd: can't cd to (?P<path>\S{1,400})"),
 )
 def not_found_by_the_shell(hit: Hit) -> Diagnosis | None:
+    if "\\r" in hit["path"]:
+        return windows_line_ends(hit)
     return None if re.search(_NOT_THE_JOBS, hit["path"]) else complaint(hit, missing_path(hit, hit["path"]))
 
 

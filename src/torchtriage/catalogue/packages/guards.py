@@ -71,7 +71,7 @@ def demanded(error: Error) -> Diagnosis | None:
         is_imports
         or is_bounded
         or told
-        or error.says(r"(?i)install|upgrad|updat|version|backend is required|is required to")
+        or error.says(r"(?i)install|upgrad|updat|version|backend is required|is required to|requires the \S+ package")
     ):
         return None
     bounds = [(one[2], f">={one[1]}") for one in re.finditer(_AT_LEAST_OF, error.words)]

@@ -131,7 +131,7 @@ def language(error: Error) -> Diagnosis | None:
             "unset PYTHONPATH and PYTHONHOME, which ROS and cluster modules set, and activate the environment again",
             "if it is installed in this environment, it supports only another Python version or architecture: use that",
         )
-    if in_2 or error.says(r"^Non-ASCII character .{0,400} but no encoding declared"):
+    if in_2 or error.says(r"^Non-ASCII character .{0,400} but no encoding declared|^only named arguments may follow"):
         return WrongInterpreter.likely(
             "this is Python 3 code, and the interpreter is Python 2" + " or older than 3.6" * ("print" not in code),
             "run it with python3, or activate the environment first",

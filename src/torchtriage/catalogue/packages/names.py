@@ -66,6 +66,8 @@ def lacking(error: Error) -> Diagnosis | None:
     caller = error.parties.owner(frame)
     if caller and frame and not frame.package and caller.module == module.partition(".")[0]:
         caller = None  # a clone lacks what its build generates
+    if caller and frame and caller.name == "torch" and frame.code and module.partition(".")[0] not in frame.code:
+        caller = None  # the paste has left out the frames below it
     if wrapper := error.says(r"^Failed to import (\w+)\."):  # a lazy import, whose own traceback was left out
         caller = error.parties.package(wrapper[1])
     return of_name(error, module, name, caller, is_absent)
@@ -105,7 +107,9 @@ def of_name(
         return namesake
     if is_absent or (not name and callee.is_known and not parties.package(top).is_known and not callee.distribution):
         return _absent(error, module, callee, caller)
-    if is_compiled(full) and (error.type != "AttributeError" or (is_extension(top) and full.endswith("_cuda"))):
+    if (is_compiled(full) or "._ext." in full) and (
+        error.type != "AttributeError" or (is_extension(top) and full.endswith("_cuda"))
+    ):
         return never_built(full)
     if error.says(r"\(unknown location\)"):
         if (caller and caller.module == top) or callee.distribution or (callee.is_known and module != top):

@@ -275,7 +275,7 @@ def crowded(hit: Hit) -> bool:
 
 
 @on(
-    "CUDA-capable device{s are|(s) is/are} busy or unavailable",
+    "CUDA-capable device{s are|(s) is/are| is/are} busy or unavailable",
     "on startup is less than desired GPU memory utilization",
 )
 def exclusive_mode(hit: Hit) -> Diagnosis:

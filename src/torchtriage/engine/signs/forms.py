@@ -69,6 +69,7 @@ _COUNTS = re.compile(
       (?:errors?|fail\w{0,4}|exceptions?|crash\w{0,2}|invalid|corrupt\w{0,3})\b
     | \b(?:errors?|fail\w{0,4}|time-?out|invalid|corrupt\w{0,3}|mismatch|killed|dead)\b
       (?:\ rate|\ ?\([^)]{0,20}\))?[\s:=|│"'▁-█]{1,60}(?:is\ |of\ )?(?:[\d.]|none|null|false|\[\]|tensor|$(?<=[▁-█]))
+    | \b(?:fail\w{0,4}|invalid|corrupt\w{0,3})\ \w{1,20}:\ 0\b
     | \b(?:test|train\w{0,3}|val\w{0,7}|mean|squared|absolute|relative|standard|top-?\d|word|character)\ errors?\b
     """,
     re.VERBOSE | re.IGNORECASE,
