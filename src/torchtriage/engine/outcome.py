@@ -5,17 +5,20 @@
 3. Does the text show a job at work or finishing? Only then is it `ok`.
 """
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from torchtriage.engine.case import LONGEST_HEADLINE, Case, Hit
-from torchtriage.engine.progress import FAR, MANY_STEPS, NEAR, Timeline
+from torchtriage.engine.progress import FAR, FEW_STEPS, MANY_STEPS, NEAR, Timeline
 from torchtriage.engine.signs import TROUBLE, Sign, Weight, prose, sign_in
 from torchtriage.engine.survival import went_on
 from torchtriage.model.diagnosis import Unrecognized
 from torchtriage.model.log import Line
 from torchtriage.model.report import Report
 
+_FIGURE = re.compile(r"""(?i)\b(\w{1,40})['"]? ?[:=] {0,2}(nan\b|-?\d)""")
 _BUFFERED_STEPS = 1000  # more lines than Python's usual buffers hold
 
 
@@ -36,10 +39,24 @@ def with_outcome(report: Report, case: Case) -> Report:
         return _citing(report, words, "this reads as a report that lacks the error; give the job's output")
     if signs:
         return _citing(report, signs[-1][0], "the log shows no clear failure, but no work is seen after the line above")
+    lost = (hit_at(line) for timeline in timelines for line in _turned_nan(timeline))
+    if figure := next(filter(None, lost), None):
+        return _citing(report, figure, "the log shows no clear failure, but a figure in it has turned NaN")
     if not any(timeline.steps or timeline.finish for timeline in timelines):
         return replace(report, summary="the text shows no failure, but neither a job at work nor one that finished")
     summary = "the log shows no failure (a job that hangs, or is killed from outside, may print none)"
     return replace(report, verdict="ok", summary=summary)
+
+
+def _turned_nan(timeline: Timeline) -> Iterator[Line]:
+    """Yield the last line of each figure that had been a number, and has been NaN the last few times."""
+    printed = defaultdict(list)
+    for line in timeline.lines[-FAR:]:
+        for name, value in _FIGURE.findall(line.opening):
+            printed[name].append((value.lower() == "nan", line))
+    for values in printed.values():
+        if not values[0][0] and all(is_nan for is_nan, _ in values[-FEW_STEPS:]):
+            yield values[-1][1]
 
 
 def _citing(report: Report, hit: Hit, summary: str) -> Report:

@@ -23,7 +23,7 @@ _NEW_LINE = re.compile(
     | \[(?:rank|default|pod/|[EWIF]\d{0,4}\ |\d+,\d+\]<|\d{4}-) | \(\w+\ pid= | [\w-]+-\d+\ +\|\      # a prefix
     | \d{4}-\d\d-\d\d | \d\d:\d\d:\d\d | [EWIF]\d{4}\ \d | ERROR | WARNING | INFO
     | (?:srun|slurmstepd|wandb|bash|make|clang|gcc|error|nccl\w+)(?:\[\d+\])?:\  | terminate\ called
-    | \w+\ fatal
+    | \w+\ fatal | (?:failed\ to|unable\ to|can't|cannot|could\ not)\ [a-z]
     | (?i:step|epoch|iter)\W{1,3}\d | \d+%\|
     """,
     re.VERBOSE,

@@ -9,7 +9,7 @@ from torchtriage.engine.wording import LinePattern
 from torchtriage.model.diagnosis import Diagnosis, Standing
 
 _NAN_LOSS = r"(?ia)(?<![a-z])(?<!best.)loss(?:es)?\b[^\n,;|]{0,24}?(?<![a-z])nan\b|\bnan (?:in (?:the )?)?loss"
-_INFINITE_LOSS = r"(?ia)^(?!.*(?:best|min|lowest|prev)).{0,400}loss['\"]?\ ?[:=]\ ?-?inf\b"
+_INFINITE_LOSS = r"(?ia)^(?!.*(?:best|min|lowest|prev)).{0,400}loss['\"]?\ ?[:=]\ {0,3}-?inf\b"
 _AROUND_NAN = (": nan", "=nan", "= nan", "s nan", "(nan", "nan loss", "e nan", "to nan", "为nan", "成nan", "是nan")
 _FINITE_LOSS = re.compile(r"(?i)\bloss\W{1,4}\d")
 _RECOVERY_REACH = 200  # lines at the end of the log, enough to get past a final evaluation

@@ -24,7 +24,7 @@ _CODE = re.compile(
         \#(?!\ ComfyUI) | \+{1,4}\ (?!exit\ )                                    # a comment; a shell's trace
       | (?:raise|assert|except|def|class|return|import|echo|trap|export)\b(?!:|\ (?:failed|error|code|status))
       | (?:el)?if\ .{0,200}(?::|then)$
-      | [\w.]{1,80}\((?!\):)(?:.{0,1000}[),])?$                                  # a call
+      | [\w.]{1,80}(?<!Error)\((?!\):)(?:.{0,1000}[),])?$                        # a call, and not an error's `repr`
       | [\w.\[\]]{1,80}\ ?\+?=\ ?[\w.]{0,80}["'(\[{](?!.{0,1000}level=)          # an assignment, and not logfmt
       | [\w\ ]{1,40}\.{5,80}\ (?!failed|FAILED)                                  # a row of a table
     )

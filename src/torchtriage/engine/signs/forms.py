@@ -62,6 +62,16 @@ _TROUBLE = _form(
     | 错误 | 异常 | 无法 | エラー | 오류 | 실패 | ^usage:\  | \^C
     """
 )
+# What `print(error)` leaves of an exception: its type, or the words that Python and libraries put in one.
+_PRINTED_EXCEPTION = _form(
+    r"""
+      (?-i:(?<![\w/])(?:[A-Z]|nccl|cuda)\w{1,40}(?:Error|Exception)(?![\w/]|\W{1,4}\d{1,9}\.\d)|[A-Z]_FAILED\b)
+    | \bhas\ no\ attribute | \b(?:keyword|positional)\ arguments?\b | \bout\ of\ (?:range|bounds) | \bvalues\ to\ unpack
+    | \bnot\ (?:in\ list|callable|iterable|subscriptable|JSON\ serializable|yet\ supported|implemented) | \bNoneType\b
+    | ^Expecting\ value | ^(?:unexpected|unrecogni[sz]ed|unknown|missing|expected)\ [a-z] | \bexiting\W{0,3}$
+    | \bis\ (?:only\ supported|not\ available) | \bplease\ (?:install|compile) | \bdifferent\ shape | HYDRA_FULL_ERROR
+    """
+)
 # Metrics, settings, and counts of nothing.
 _COUNTS = re.compile(
     r"""
@@ -78,7 +88,7 @@ _COUNTS = re.compile(
 TROUBLE = Sign(
     Weight.TROUBLE,
     "may tell of a failure",
-    lambda text: translated.may_report_a_signal(text) or _TROUBLE(_COUNTS.sub("", text)),
+    lambda text: translated.may_report_a_signal(text) or _TROUBLE(_COUNTS.sub("", text)) or _PRINTED_EXCEPTION(text),
 )
 SIGNS = (
     Sign(
