@@ -66,19 +66,8 @@ def survey(distribution: Distribution, archive: archives.Archive, cache: Path) -
     minor = next(each for each in range(archive.python or 8, 100) if f"3.{each}.99" in release.requires_python)
     options = ["--quiet", "--no-compile", "--only-binary=:all:", f"--python-version=3.{minor}.99"]
     with tempfile.TemporaryDirectory() as folder:  # all releases, unpacked with their requirements, take 18 GB
-        run(
-            [
-                sys.executable,
-                "-m",
-                "pip",
-                "install",
-                *options,
-                "--target",
-                folder,
-                archive.path,
-                *distribution.beside.split(),
-            ]
-        )
+        wanted = [str(archive.path), *distribution.beside.split()]
+        run([sys.executable, "-m", "pip", "install", *options, "--target", folder, *wanted])
         return release, _inventory(_interpreter(minor, cache), Path(folder), distribution.import_names)
 
 

@@ -43,6 +43,7 @@ _OTHER_FRAMEWORKS = (
 _TENSORFLOW_SOURCE = r"(?:tensorflow|external/(?:local_)?xla)/"
 _CHATTER = re.compile(
     rf"\b[IW] {_TENSORFLOW_SOURCE}.*|rebuild TensorFlow with|E tensorflow.{{0,200}}factory for plugin"
+    r"|Created TensorFlow Lite \w+ delegate"  # MediaPipe's
 )
 _WARNING = re.compile(r"Warning: |\bWARN(?:ING)?\b(?! ?\] W-)|^\[?W\d{0,4} |\b[IW] tensorflow|\bwarning:|^\[Warning\]")
 _SOURCE_CODE = re.compile(

@@ -13,8 +13,8 @@ SAVED_ON_ANOTHER_DEVICE = (
     "don't know how to restore data location",
 )
 _IN_TORCH_LOAD = r"torch/serialization\.py|torch\.load\("
-# What a file starts with, when it is something else under a checkpoint's name.
 _OF_WEIGHTS = r"torch\.load|serialization\.py|checkpoint|\.(?:pth?|ckpt)\b|pre-?trained|weights"
+# What a file starts with, when it is something else under a checkpoint's name.
 _IMPOSTORS = {
     "v": "a Git LFS pointer",
     "<": "a web page",

@@ -11,6 +11,7 @@ from torchtriage.model.diagnosis import Diagnosis, Standing
 
 _SHARDED = r"zero[-_ ]?(?:stage[-_ ]?)?3|stage[-_ ]?3|deepspeed|fsdp|fully_?shard"
 _SHARDING_CODE = r"deepspeed/runtime/(?:zero/|config|engine)|torch/distributed/(?:_composable/)?(?:fsdp|_?tensor)/"
+_NAMES_SHARDING = r"(?i)ZeRO\W{0,2}(?:[123]|stage)|DeepSpeed|FSDP|(?:NO|FULL|HYBRID)_SHARD|\bDTensor"
 _REFUSAL = (
     r"(?i)(?:not|n't) (?:yet |currently )?(?:support|compatible|allowed|possible)|incompatible|only|must|can(?:no|')t"
 )
@@ -176,9 +177,7 @@ def refused(hit: Hit) -> Diagnosis | None:
         return None
     text = error.opening
     raised_there = hit.within(_SHARDING_CODE, 1) and re.match(r"assert |raise |$", hit.frames[-1].code)
-    says_so = re.search(
-        r"(?i)ZeRO\W{0,2}(?:[123]|stage)|DeepSpeed|FSDP|(?:NO|FULL|HYBRID)_SHARD|\bDTensor", text
-    ) and re.search(_REFUSAL, text)
+    says_so = re.search(_NAMES_SHARDING, text) and re.search(_REFUSAL, text)
     if not (raised_there or says_so) or re.search(r"(?i:version|install|compil)|>=|CUDA|NCCL", text):
         return None
     if "dtype" in f"{text} {hit.frames[-1].code if hit.frames else ''}" and not says_so:

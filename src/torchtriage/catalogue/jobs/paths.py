@@ -174,7 +174,8 @@ def file_not_found(hit: Hit) -> Diagnosis | None:
     asserts = error.name in ("AssertionError", "") and (is_a_path or hit.within(_ASSERTS_A_FILE, 1))
     if not (says_so or asserts or error.name in _ITS_TYPES):
         return None
-    path, text = path_in(text), re.sub(r"(?i)download.{0,60}https?:", "", text)  # where to get it, and not what failed
+    text = re.sub(r"(?i)(?:try|please) download.*", "", text)  # where to get it, and not what failed
+    path = path_in(text)
     if re.search(_NOT_THE_JOBS, path) or re.search(_ABOUT_SOMETHING_ELSE, text):
         return None
     return missing_path(hit, path).ranked(Standing.WEAK)
@@ -289,7 +290,7 @@ def resource_not_downloaded(hit: Hit) -> Diagnosis:
 @on(
     "NO_SUCHFILE : Load model from {path:text} failed",
     # libsndfile's words for any file that it cannot open
-    LinePattern(": System error", r"Error opening '(?P<path>[^']{1,400})': System error"),
+    LinePattern(": System error", r"Error opening '(?P<path>[^']{0,400})': System error"),
     "Value not in list: {ckpt|lora|vae|unet|clip|model|control_net}_name{|1|2}: '{path:text}' not in [",
 )
 def not_among_the_files(hit: Hit) -> Diagnosis:

@@ -37,7 +37,7 @@ _NEWER_SYNTAX = (
     (r"^(?:def|class) \w+\[|^type \w+ =", "3.12"),
 )
 _NEWER_TYPES = (
-    (r"unsupported operand type\(s\) for \|: (?:type|_?\w*Alias|\w*Meta|types\.GenericAlias) and ", "3.10"),
+    (r"unsupported operand type\(s\) for \|: (?:type|_?\w*Alias|[\w.]*Meta|types\.GenericAlias) and ", "3.10"),
     (r"^(?:type|ABCMeta) object is not subscriptable", "3.9"),
 )
 

@@ -50,6 +50,8 @@ def lacking(error: Error) -> Diagnosis | None:
     """Return the diagnosis for a missing module, or a missing name in a module."""
     if pickled := error.says(_PICKLED):
         return of_name(error, pickled["module"], pickled["name"], None)
+    if folder := error.says(r"No module named (\w+-[\w-]+)"):
+        return _imported_by_its_folder(folder[1])
     said = next(filter(None, map(error.says, _WORDINGS)), None)
     if said is None:
         return _refused_by_a_module(error)
@@ -71,6 +73,14 @@ def lacking(error: Error) -> Diagnosis | None:
     if wrapper := error.says(r"^Failed to import (\w+)\."):  # a lazy import, whose own traceback was left out
         caller = error.parties.package(wrapper[1])
     return of_name(error, module, name, caller, is_absent)
+
+
+def _imported_by_its_folder(name: str) -> Diagnosis:
+    return Unrecognized.certain(
+        f"`{name}` cannot stand in an `import` statement, so the code imports a folder by that name",
+        "if it is a plug-in, its folder needs exactly that name, in the same case, and its parent on `sys.path`",
+        "if it is a distribution's name, import its module instead",
+    )
 
 
 def _refused_by_a_module(error: Error) -> Diagnosis | None:

@@ -119,6 +119,7 @@ def missing_library(hit: Hit) -> Diagnosis | None:
     LinePattern("DLL load failed", r"DLL load failed while importing (?P<module>\w{1,80})"),
     "DLL load failed{...60}The specified procedure could not be found",
     "Could not load this library: {...300}.{so|pyd}",
+    "Could not find module '{...300}.pyd' (or one of its dependencies)",
 )
 def unnamed_symbol(hit: Hit) -> Diagnosis | None:
     """Windows does not name the missing symbol, so only a known extension or companion is blamed."""
