@@ -129,7 +129,7 @@ def contrast_in(hit: Hit) -> str:
 
 @on_unknown
 def contrasted_dtypes(hit: Hit) -> Diagnosis | None:
-    says_so = hit.error and re.search(_DEMANDS_A_DTYPE, hit.error.message[:_MESSAGE_START]) and hit.case.may_be_torch
+    says_so = hit.error and re.search(_DEMANDS_A_DTYPE, hit.error.opening) and hit.case.may_be_torch
     return wrong_dtype(hit).hedged().ranked(Standing.WEAK) if says_so or len(dtypes_in(contrast_in(hit))) > 1 else None
 
 

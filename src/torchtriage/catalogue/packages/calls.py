@@ -86,8 +86,11 @@ def required(error: Error) -> Diagnosis | None:
     what = f"calls `{said['function']}` without `{name}`"
     # A named tuple to which a release has added a field, or a class that has changed throughout.
     is_a_record = said["function"].endswith("__new__") or error.says(r"__init__\(\) missing [3-9]")
-    found = _between_two(error, what, tails) or _by_the_methods_name(error, what, said["function"])
-    return found or (_from_the_log_alone(error, what, said["function"], tails) if is_a_record else None)
+    if found := _between_two(error, what, tails):
+        return found
+    if is_a_record and not error.parties.environment:
+        return _from_the_log_alone(error, what, said["function"], tails)
+    return _by_the_methods_name(error, what, said["function"])
 
 
 def counted(error: Error) -> Diagnosis | None:

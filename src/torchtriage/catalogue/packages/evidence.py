@@ -33,11 +33,11 @@ class Error:
 
     def says(self, pattern: str) -> re.Match[str] | None:
         """Search the message; and its first line alone, since whatever was printed next may follow it."""
-        return re.search(pattern, self.words, re.ASCII) or re.search(pattern, self._first_line, re.ASCII)
+        return next(filter(None, (re.search(pattern, text, re.ASCII) for text in self._searched)), None)
 
     @cached_property
-    def _first_line(self) -> str:
-        return _plain(self.message.partition("\n")[0])
+    def _searched(self) -> list[str]:
+        return list(dict.fromkeys((self.words, _plain(self.message.partition("\n")[0]))))
 
     @cached_property
     def parties(self) -> Parties:

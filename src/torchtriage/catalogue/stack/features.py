@@ -88,7 +88,7 @@ def no_bfloat16_kernel(hit: Hit) -> Diagnosis | None:
 @on_unknown
 def said_to_be_unsupported(hit: Hit) -> Diagnosis | None:
     """Kernel libraries name the oldest GPU that they take."""
-    refuses = hit.error and re.search(_NEEDS_A_NEWER_GPU, hit.error.message[:_HEADLINE])
+    refuses = hit.error and re.search(_NEEDS_A_NEWER_GPU, hit.error.opening)
     return lacks_feature(hit).hedged().ranked(Standing.WEAK) if refuses else None
 
 

@@ -224,13 +224,9 @@ def said_not_to_fit(hit: Hit) -> Diagnosis | None:
     if not error or error.name not in ("ValueError", "RuntimeError", "AssertionError", "Exception", "EinopsError", ""):
         return None
     text = error.message[:300]
-    says_so = re.search(_SAYS_SHAPES_DIFFER, text) and not re.search(_OTHER_SIZES, text)
     shows_two = error.name == "AssertionError" and len(set(re.findall(r"torch\.Size\(\[[\d, ]+", text))) == 2
-    if not (
-        says_so
-        or (shows_two and not re.search(_OTHER_SIZES, text))
-        or (not text and re.match(_ASSERTS_A_SHAPE, hit.code))
-    ):
+    says_so = (shows_two or re.search(_SAYS_SHAPES_DIFFER, text)) and not re.search(_OTHER_SIZES, text)
+    if not (says_so or (not text and re.match(_ASSERTS_A_SHAPE, hit.code))):
         return None
     message = "two shapes or sizes that have to agree do not"
     return ShapeMismatch.unexplained(message).hedged().ranked(Standing.WEAK)
