@@ -23,6 +23,8 @@ BUGS = [
     (f"{SITE}/sklearn/base.py", "raise TypeError(text)", "TypeError: Cannot clone object 'Net()'"),
     (f"{SITE}/click/core.py", "call(**options)", "TypeError: main() got an unexpected keyword argument 'lr'"),
     (f"{SITE}/optuna/study.py", "func(trial)", "TypeError: goal() takes 0 positional arguments but 1 was given"),
+    (OWN, "rearrange(x, 'b c -> b')", "EinopsError: Error while processing pattern.\n Input tensor shape: "
+        "torch.Size([3, 4]). Additional info: {}.\n Identifiers only on one side of expression"),
 ]  # fmt: skip
 
 

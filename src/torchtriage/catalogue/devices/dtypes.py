@@ -187,6 +187,7 @@ def mps_gap(hit: Hit) -> Diagnosis:
     missing = f"`{hit['op']}`" if hit["op"] else "this operation or dtype"
     return OpUnsupportedOnDevice.certain(
         f"Apple's MPS backend lacks {missing}",
+        "update macOS to the version that the message names" if re.search(r"(?i)macOS \d", hit.message) else None,
         "upgrade PyTorch, or let missing operations run on the CPU with `PYTORCH_ENABLE_MPS_FALLBACK=1`",
         "for a dtype, use float16 or float32 weights instead" if re.search("dtype|BFloat", hit.message) else None,
     )

@@ -18,7 +18,7 @@ SIGKILL = (
     "died with <Signals.SIGKILL",
     "{exitcode|exit code|return code}{:|=|} -9",
     "{exit code|exit status|exited with code}{:|} 137",
-    LinePattern("Killed", r"(?:^|\d\s{1,8}|\]|: |it/s)Killed(?:\s{2}|[\s%]?$|: 9)"),
+    LinePattern("Killed", r"(?:^|\d\s{1,8}|\]|: |it/s|s/it)Killed(?:\s{2}|[\s%]?$|: 9)"),
     LinePattern("Killed", r"""(?i)[`"']killed[`"']"""),
 )
 # The words of Slurm, PBS, LSF, Kubernetes and SageMaker. Their limits on memory are in host_memory.py.

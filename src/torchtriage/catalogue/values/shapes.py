@@ -62,7 +62,7 @@ _SAYS_SHAPES_DIFFER = r"""(?xi)
     | \bexpected\ (?:\w+\ ){0,3}shape\b.{0,80}\bgot\b | features\ and\ \w+\ tokens\ do\ not\ match
     | \bexpects\ .{0,60}\ to\ be\ of\ (?:length|size|shape)\b | \binput\ shape.{0,40}\ is\ incompatible
     | \b(?:size|shape)\b.{0,60}\bbut\ expected\ (?:size|shape)\b
-    | Input\ tensor\ shape:\ torch\.Size  # einops adds this where a pattern does not fit a tensor
+    | (?s:Input\ tensor\ shape:\ torch\.Size.*Expected\ (?:>=|at\ least\ )?\d+\ dim)  # einops, of a valid pattern
 """
 _OTHER_SIZES = r"(?i)checkpoint|state.?dict|pretrained|load|file|version|array"
 _ASSERTS_A_SHAPE = r"assert [\w.]+\.(?:shape|size\(\)) ?== ?[\w.]+\.(?:shape|size\(\))$"
